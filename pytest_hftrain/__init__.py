@@ -1,0 +1,1 @@
+"""Turn a Hugging Face training setup into a pytest suite."""

@@ -1,0 +1,43 @@
+"""Small functions that judge facts. Each one's docstring is its entry in docs/checks.md."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pytest_hftrain.core.finding import Finding
+from pytest_hftrain.setup.bench import Bench
+
+Judge = Callable[[Bench], Finding]
+
+RANGES = ("ids_below_vocab", "lengths_below_positions", "labels_in_range")
+"""Whatever runs the model without the guard needs these."""
+FED = ("inputs_reach_model", "rows_load")
+"""Whatever reads the data needs these."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    stage: str
+    judge: Judge
+    needs: Sequence[str]
+    """It does not run if one of these failed."""
+    explained_by: Sequence[str]
+    """It runs, and is blocked if it fails and so does one of these."""
+
+    @property
+    def doc(self) -> str:
+        return inspect.getdoc(self.judge) or ""
+
+
+def check(
+    needs: Sequence[str] = ("trainer_builds",), explained_by: Sequence[str] = ()
+) -> Callable[[Judge], Check]:
+    """Make a check of a function. Its stage is the package that it is in."""
+
+    def decorate(judge: Judge) -> Check:
+        return Check(judge.__name__, judge.__module__.split(".")[-2], judge, needs, explained_by)
+
+    return decorate

@@ -1,0 +1,1 @@
+"""What the collator and the loader make of the rows."""

@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import FED, check
+from pytest_hftrain.checks.evidence import DEVICE_ASSERT, counts, covered, offenders
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.words import counted, listed
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.ranges import Scan
+    from pytest_hftrain.probes.wiring import Table
+
+_SEEN_AS = f'{DEVICE_ASSERT}, "srcIndex < srcSelectDimSize", "index out of range in self"'
+
+
+@check(needs=FED)
+def ids_below_vocab(bench: Bench) -> Finding:
+    """Token, type and pad ids fit the embedding tables that they are looked up in.
+
+    One id beyond a table ends the run with a device-side assert. The usual causes are tokens added
+    to the tokenizer without `resize_token_embeddings`, and a tokenizer from another model. The
+    sizes come from the tables that a real batch reaches, not from the config.
+    """
+    tables = probes.trace.trace(bench).tables
+    for table in tables:
+        if table.stray is not None:
+            return failed(
+                f"The decoder starts from id {table.stray}, but {table.name} has {counted(table.rows, 'row')}.",
+                fix="set config.decoder_start_token_id to an id of this vocabulary",
+                seen_as=_SEEN_AS,
+            )
+    scans = []
+    for table in (table for table in tables if table.column and not table.is_shifted):
+        assert table.column
+        scans.append(scan := probes.ranges.outside(bench, table.column, table.rows))
+        if scan and probes.ranges.breaks_the_model(bench, scan):
+            return _out_of_range(bench, table, scan)
+    if not scans:
+        return skipped("No column of the batch was seen to index an embedding table.")
+    sizes = listed(dict.fromkeys(f"{t.column} below {t.rows:,}" for t in tables if not t.is_shifted))
+    evidence = covered(hits for scan in scans for hits in scan.hits)
+    return passed(f"The ids fit: {sizes}.", evidence, rows=counts(scans[0]))
+
+
+def _out_of_range(bench: Bench, table: Table, scan: Scan) -> Finding:
+    values = scan.values
+    bad = int(values[(values < 0) | (values >= table.rows)].flat[0])
+    tokenizer = probes.text.tokenizer(bench)
+    is_words = table.column == probes.trace.task(bench).tokens or table.rows > 100
+    evidence = offenders(scan)
+    if not is_words:
+        fix = f"leave {table.column} out, or give the table at least {bad + 1} rows"
+    elif bad < 0:
+        fix = "pad the inputs with tokenizer.pad_token_id; -100 belongs in the labels alone"
+    elif tokenizer is not None and len(tokenizer) > table.rows:
+        evidence["tokenizer"] = counted(len(tokenizer), "token")
+        fix = "model.resize_token_embeddings(len(tokenizer)), after adding tokens"
+        if bad not in tokenizer.get_added_vocab().values():
+            fix = f"use the model's own tokenizer or, training from scratch, vocab_size={len(tokenizer)}"
+    else:
+        fix = "encode the rows with the model's own tokenizer"
+    name = probes.text.token_name(bench, bad) if is_words else bad
+    return failed(
+        f"The embedding table {table.name} has {counted(table.rows, 'row')}, but {table.column} holds id {name}.",
+        evidence,
+        fix=fix,
+        seen_as=_SEEN_AS,
+        limit=table.rows,
+        value=bad,
+        rows=counts(scan),
+    )

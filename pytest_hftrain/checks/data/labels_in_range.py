@@ -1,0 +1,109 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import FED, check
+from pytest_hftrain.checks.evidence import DEVICE_ASSERT, counts, covered, offenders
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.words import counted, listed
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.ranges import Scan
+    from pytest_hftrain.probes.wiring import Head
+
+_SEEN_AS = f'{DEVICE_ASSERT}, "CUBLAS_STATUS_ALLOC_FAILED", "Target is out of bounds"'
+
+
+@check(needs=FED, explained_by=["ids_below_vocab"])
+def labels_in_range(bench: Bench) -> Finding:
+    """Classes, tokens and spans fit the head, or are the ignore index.
+
+    A label beyond the head ends the run with a device-side assert that names no row. An answer span
+    beyond its row raises nothing, and teaches nothing. The head's size and the ignore index are
+    those that the real loss uses.
+    """
+    tokenizer = probes.text.tokenizer(bench)
+    spans = probes.ranges.stray_spans(bench, getattr(tokenizer, "model_max_length", None))
+    if spans is not None:
+        return _judge_spans(spans)
+    if (shares := probes.ranges.stray_probabilities(bench)) is not None:
+        return _judge_multi_label(bench, shares)
+    scans = []
+    for head in probes.ranges.heads(bench):
+        scans.append(scan := probes.ranges.outside(bench, head.column, head.classes, head.ignore))
+        if scan and probes.ranges.breaks_the_model(bench, scan):
+            return _out_of_range(bench, head, scan)
+    if not scans:
+        return _without_classes(bench)
+    sizes = listed(f"{head.column} below {head.classes:,}" for head in probes.ranges.heads(bench))
+    evidence = covered(hits for scan in scans for hits in scan.hits)
+    return passed(f"The labels fit: {sizes}.", evidence, rows=counts(scans[0]))
+
+
+def _without_classes(bench: Bench) -> Finding:
+    task = probes.trace.task(bench)
+    names = probes.labels.class_names(bench, probes.splits.train_split(bench))
+    if task.classes == 1 and task.measure != "accuracy" and len(names) > 2:
+        return failed(
+            f"The head has 1 output, so it is trained as a regression, but the data has {len(names)} classes.",
+            {"label names": listed(names, 8)},
+            fix=f"from_pretrained(..., num_labels={len(names)}), unless the classes are a scale",
+            mild=True,
+        )
+    return skipped(f"No target picks from a range in {task.name}.")
+
+
+def _out_of_range(bench: Bench, head: Head, scan: Scan) -> Finding:
+    values, task = scan.values, probes.trace.task(bench)
+    bad = int(values[((values < 0) | (values >= head.classes)) & (values != head.ignore)].flat[0])
+    evidence = offenders(scan)
+    size = f"The {'output layer' if task.predicts_tokens else 'classification head'} has {counted(head.classes, 'output')}"
+    headline = f"{size}, but the data has label {bad}."
+    if bad < 0:
+        headline = f"The data has label {bad}, but the loss ignores only {head.ignore}."
+        fix = f"write {head.ignore} for what is not to be learned"
+        fix += ", or drop the unlabelled rows" if task.one_class_per_row else ""
+    elif task.predicts_tokens:
+        fix = "model.resize_token_embeddings(len(tokenizer)), or encode with the model's tokenizer"
+    else:
+        names = probes.labels.class_names(bench, probes.splits.train_split(bench))
+        used = sorted(probes.labels.used_classes(bench, head.column) - {head.ignore})
+        if names:
+            evidence["label names"] = listed(names, 8)
+        if configured := getattr(getattr(bench.trainer.model, "config", None), "num_labels", None):
+            evidence["model"] = f"config.num_labels = {configured}"
+        fix = f"from_pretrained(..., num_labels={max(*used, bad) + 1})"
+        if used == list(range(1, head.classes + 1)):
+            fix = f"the labels run from 1 to {head.classes}: subtract 1, so that they count from 0"
+        elif bad not in used[: head.classes + 1] or (bad > head.classes and bad - 1 not in used):
+            fix = f"correct these rows, or number the classes from 0 without gaps and set num_labels to their count"
+    return failed(headline, evidence, fix=fix, seen_as=_SEEN_AS, limit=head.classes, value=bad, rows=counts(scan))
+
+
+def _judge_spans(scan: Scan) -> Finding:
+    if not scan:
+        return passed("Every answer span lies within its row.", covered(scan.hits), rows=counts(scan))
+    start, end, tokens = scan.broken[0].values
+    return failed(
+        f"An answer spans tokens {start[0]} to {end[0]}, in a row of {counted(len(tokens), 'token')}.",
+        offenders(scan),
+        fix="make start_positions and end_positions token indices, not character offsets, with "
+        "return_offsets_mapping=True; point both at token 0 where the answer was cut off",
+        rows=counts(scan),
+    )
+
+
+def _judge_multi_label(bench: Bench, scan: Scan) -> Finding:
+    outputs = probes.trace.task(bench).classes or 0
+    if not scan or (scan.values.min(initial=0) < 0 and not probes.ranges.rewards_negative(bench, scan)):
+        return passed(f"Every row has {counted(outputs, 'label')} from 0 to 1.", covered(scan.hits), rows=counts(scan))
+    values = scan.values
+    return failed(
+        f"The multi-label head has {counted(outputs, 'output')} and takes labels from 0 to 1, but a row "
+        f"has {counted(values.size, 'label')} from {values.min(initial=0):g} to {values.max(initial=0):g}.",
+        offenders(scan),
+        fix=f"give each row {outputs} floats, 1.0 for each class that it has; num_labels must be that count",
+        rows=counts(scan),
+    )

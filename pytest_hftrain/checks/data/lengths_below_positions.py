@@ -1,0 +1,65 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import FED, check
+from pytest_hftrain.checks.evidence import DEVICE_ASSERT, counts, covered, offenders
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.ranges import Lengths
+
+
+@check(needs=[*FED, "ids_below_vocab"], explained_by=["labels_in_range"])
+def lengths_below_positions(bench: Bench) -> Finding:
+    """Inputs and decoder targets fit the model's positions, offsets included.
+
+    One row that is too long ends the run when the shuffle reaches it. The limit comes from the real
+    table: RoBERTa with 512 positions holds 510 tokens, and a learned prompt takes some too. A
+    rotary model has no hard limit, so rows beyond the length in its config are a warning.
+    """
+    measured = probes.ranges.lengths(bench)
+    if not measured:
+        return skipped("The model was not seen to take sequences of tokens.")
+    config = getattr(bench.trainer.model, "config", None)
+    is_rotary = any("rope" in key or "rotary" in key for key in getattr(config, "__dict__", ()))
+    for lengths in sorted(measured, key=lambda found: not found.crashes):
+        if lengths.scan and (lengths.crashes or is_rotary):
+            return _too_long(lengths)
+    sentences = [
+        f"The longest {found.column} has {found.longest:,} tokens, "
+        + (f"of {found.limit.tokens:,} that fit." if found.limit and not found.scan else "and the model takes it.")
+        for found in measured
+    ]
+    first = measured[0]
+    evidence = covered(hits for found in measured for hits in found.scan.hits)
+    limit = first.limit.tokens if first.limit else None
+    return passed(" ".join(sentences), evidence, longest=first.longest, limit=limit, rows=counts(first.scan))
+
+
+def _too_long(lengths: Lengths) -> Finding:
+    limit = lengths.limit
+    assert limit
+    evidence = offenders(lengths.scan)
+    table = limit.table
+    if table:
+        reserved = f", of which no token gets {table.reserved}" if table.reserved else ""
+        evidence["table"] = f"{table.name} has {table.rows:,} rows{reserved}"
+    fix = f"tokenize with truncation=True, max_length={limit.tokens}"
+    if limit.setting:
+        evidence["model"] = f"config.{limit.setting} = {limit.stated}"
+        needed = lengths.longest + (limit.stated or 0) - limit.tokens
+        fix += f"; or, for a model trained from scratch, {limit.setting}={needed}"
+    holds = "holds" if lengths.crashes else "was made for"
+    return failed(
+        f"The model {holds} {limit.tokens:,} tokens, but {lengths.column} has rows of up to {lengths.longest:,}.",
+        evidence,
+        fix=fix,
+        seen_as=f'{DEVICE_ASSERT}, "The size of tensor a must match"' if lengths.crashes else "",
+        mild=not lengths.crashes,
+        longest=lengths.longest,
+        limit=limit.tokens,
+        rows=counts(lengths.scan),
+    )

@@ -1,0 +1,62 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import check
+from pytest_hftrain.core.finding import Finding, Quote, failed, passed
+from pytest_hftrain.core.words import counted
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.examples import Reading
+
+
+@check(explained_by=["inputs_reach_model"])
+def rows_load(bench: Bench) -> Finding:
+    """Every row loads, after column pruning and lazy transforms.
+
+    A row that only a transform, a `__getitem__` or a tokenizing collator touches raises when the
+    shuffle reaches it, hours in, and the error does not say which row it was. The finding names the
+    row and how it differs from those that load. It also fails on a split without rows.
+    """
+    evidence = {}
+    for split in probes.splits.all_splits(bench):
+        if split.raised:
+            place = f"at row {len(split)}" if split.is_stream else "before its first row"
+            return failed(f"The {split.name} data raises {split.raised.kind} {place}.", raised=split.raised)
+        if not len(split) or (split.is_training and probes.splits.yields_no_batch(split)):
+            return _empty(split.name, len(split), split.batch_size)
+        reading = probes.loading.load(bench, split)
+        # Where the collator takes no row at all, the fault is in the collator.
+        if reading.failures and (reading.examples or not reading.failures[0].in_collator):
+            return _unloadable(bench, reading)
+        evidence[split.name] = split.coverage(reading.examined)
+    return passed("The rows load.", evidence)
+
+
+def _empty(name: str, rows: int, batch_size: int) -> Finding:
+    if rows:
+        return failed(
+            f"The {name} data has {counted(rows, 'row')}, fewer than one batch of {batch_size}, and short batches are dropped.",
+            fix="TrainingArguments(dataloader_drop_last=False), or a smaller batch",
+        )
+    return failed(f"The {name} data has no rows.", fix="look at the filter, the split or the length limit that made it")
+
+
+def _unloadable(bench: Bench, reading: Reading) -> Finding:
+    first, split = reading.failures[0], reading.split
+    rows = [failure.row for failure in reading.failures]
+    where = "in the collator" if first.in_collator else "when it is loaded"
+    headline = f"Row {first.row} of the {split.name} data raises {first.raised.kind} {where}"
+    oddity = probes.loading.oddity(bench, reading)
+    evidence = {split.name: str(probes.survey.Hits(split, reading.examined, len(rows), rows))}
+    if oddity and oddity.value:
+        evidence["value"] = Quote(oddity.value)
+    return failed(
+        f"{headline}: {oddity.text}." if oddity else f"{headline}.",
+        evidence,
+        fix=oddity.fix if oddity else "",
+        raised=first.raised,
+        rows={split.name: rows[:8]},
+    )

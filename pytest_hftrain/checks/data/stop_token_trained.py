@@ -1,0 +1,100 @@
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import FED, RANGES, check
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.words import counted
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.sequences import Tokens
+
+_NEVER = "so the model never learns to stop"
+
+
+@check(needs=FED, explained_by=[*RANGES])
+def stop_token_trained(bench: Bench) -> Finding:
+    """Examples that end teach the model to end.
+
+    Unless the token at which generation stops is among the targets, the tuned model runs on to the
+    length limit. It is lost when it doubles as padding and is masked by value, when a chat template
+    leaves it outside the assistant's part, and when nothing appends it. Pre-training blocks, which
+    end anywhere, are exempt.
+    """
+    task = probes.trace.task(bench)
+    if not task.writes_text:
+        return skipped(f"The model does not learn to write text in {task.name}.")
+    if not (stops := probes.text.stop_ids(bench)):
+        return skipped("No stop token is known: pass the tokenizer as processing_class.")
+    split = probes.splits.train_split(bench)
+    rows = [tokens for tokens in probes.sequences.sampled(bench, split) if tokens.supervised.any()]
+    if not rows:
+        return skipped("No row has a target.")
+    lacking = [tokens for tokens in rows if set(stops).isdisjoint(tokens.targets.tolist())]
+    share, stop = 1 - len(lacking) / len(rows), probes.text.token_name(bench, stops[0])
+    blocks = task.per_token and probes.sequences.are_blocks(rows)
+    if share >= 0.5 or (blocks and share > 0):
+        evidence = {"train": split.coverage(len({tokens.row for tokens in rows}))}
+        return passed(f"The stop token {stop} is a target in {share:.0%} of the rows.", evidence, share=share)
+    evidence = {"train": f"it is a target in {len(rows) - len(lacking):,} of {counted(len(rows), 'row')} examined"}
+    masked = [tokens for tokens in lacking if _masks_stop(bench, tokens, stops)]
+    if len(masked) > len(lacking) / 2 or (blocks and masked):
+        return _masked(bench, masked[0], stops, evidence, mild=blocks)
+    if blocks:
+        return skipped("The rows are blocks of a running text, which are not meant to end.")
+    if other := _other_ending(bench, lacking):
+        return failed(
+            f"The answers end with {other}, but generation stops only at the EOS token {stop}.",
+            evidence,
+            fix=f"set tokenizer.eos_token and generation_config.eos_token_id to {other}",
+            share=share,
+        )
+    return failed(
+        f"The examples do not end with the EOS token {stop}, {_NEVER}.",
+        evidence,
+        fix="append tokenizer.eos_token to each text; most tokenizers do not add it",
+        # One token for an answer is a class, read off the scores. Some rows that end do teach it.
+        mild=share >= 0.1 or all(len(tokens.targets) == 1 for tokens in rows),
+        share=share,
+    )
+
+
+def _masks_stop(bench: Bench, tokens: Tokens, stops: list[int]) -> bool:
+    """Whether the row has a stop token after its first target, and that token is no target."""
+    if not probes.trace.task(bench).per_token:
+        example = probes.examples.sampled_row(bench, probes.splits.train_split(bench), tokens.row)
+        return not set(stops).isdisjoint(example.loaded.get("labels", tokens.targets).tolist())
+    first = int(tokens.supervised.argmax())
+    return not set(stops).isdisjoint(tokens.ids[first:][tokens.real[first:]].tolist())
+
+
+def _masked(bench: Bench, tokens: Tokens, stops: list[int], evidence: dict[str, str], mild: bool) -> Finding:
+    stop = probes.text.token_name(bench, stops[0])
+    pad = getattr(probes.text.tokenizer(bench), "pad_token_id", None)
+    if pad in stops and not probes.sequences.masked_before_collator(bench, tokens):
+        return failed(
+            f"The pad token is also the EOS token {stop}, and every pad id is masked out of the labels, {_NEVER}.",
+            evidence,
+            fix="give the tokenizer a pad token of its own, or mask by position: copy input_ids to "
+            "labels and pad with DataCollatorForSeq2Seq",
+            mild=mild,
+        )
+    by_value = "; if they are masked where they equal the pad token, which is the EOS token too, mask by position" * (pad in stops)
+    return failed(
+        f"The EOS token {stop} follows each answer but is masked out of the labels, {_NEVER}.",
+        evidence,
+        fix="extend the supervised span over it; in a chat template, put it before {% endgeneration %}" + by_value,
+        mild=mild,
+    )
+
+
+def _other_ending(bench: Bench, rows: list[Tokens]) -> str | None:
+    """Return the special token that most rows end with."""
+    tokenizer = probes.text.tokenizer(bench)
+    special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()} if tokenizer else set()
+    endings = Counter(token for tokens in rows for token in special.intersection(tokens.targets[-2:].tolist()))
+    usual = [token for token, count in endings.most_common(1) if count > len(rows) / 2]
+    return probes.text.token_name(bench, usual[0]) if usual else None

@@ -1,0 +1,1 @@
+"""The evaluation, brought forward into the first steps."""

@@ -1,0 +1,35 @@
+"""Evidence that several checks give in the same words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.ranges import Scan
+    from pytest_hftrain.probes.survey import Hits
+
+DEVICE_ASSERT = '"CUDA error: device-side assert triggered"'
+
+
+def covered(scanned: Iterable[Hits]) -> dict[str, str]:
+    """Say for each split how many rows were examined: the fewest, where scans differ."""
+    fewest: dict[str, Hits] = {}
+    for hits in scanned:
+        fewest[hits.split.name] = min(fewest.get(hits.split.name, hits), hits, key=lambda h: h.examined)
+    return {name: hits.coverage for name, hits in fewest.items()}
+
+
+def offenders(scan: Scan) -> dict[str, str]:
+    if scan.padded:
+        split, rows, _ = scan.padded
+        return {split.name: f"the padding, when rows {rows[0]} and {rows[1]} share a batch"}
+    return {hits.split.name: str(hits) for hits in scan.broken}
+
+
+def counts(scan: Scan) -> dict[str, dict[str, object]]:
+    """The same for programs, under `measured`."""
+    return {
+        hits.split.name: {"examined": hits.examined, "count": hits.count, "first": hits.rows}
+        for hits in scan.hits
+    }

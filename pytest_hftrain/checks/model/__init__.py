@@ -1,0 +1,1 @@
+"""What trains, and whether the loss reaches it."""

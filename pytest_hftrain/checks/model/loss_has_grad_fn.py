@@ -1,0 +1,82 @@
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import RANGES, check
+from pytest_hftrain.checks.model.cuts import cut_finding
+from pytest_hftrain.core.finding import CannotJudge, Finding, Raised, failed, passed
+from pytest_hftrain.core.words import listed
+from pytest_hftrain.setup.bench import Bench
+
+_SEEN_AS = '"element 0 of tensors does not require grad and does not have a grad_fn"'
+
+
+@check(needs=[*RANGES, "collator_pads", "params_trainable"], explained_by=["adapter_wired"])
+def loss_has_grad_fn(bench: Bench) -> Finding:
+    """The loss is a finite scalar whose graph reaches the parameters.
+
+    It is taken inside the real `train()`, where the log would show NaN as 0.0. A missing `grad_fn`
+    is traced to the operation that cuts the graph: `no_grad`, a loss that is detached or rebuilt, or
+    reentrant checkpointing over frozen inputs. Whatever the forward pass raises is reported here.
+    """
+    run = probes.rehearsal.rehearse(bench)
+    seen = run.gradients
+    if seen.odd_loss:
+        return failed(
+            f"The loss is {seen.odd_loss}, and must be a tensor with one value.",
+            fix="return the mean loss first, or under the key 'loss'; compute_loss returns (loss, outputs) only when asked to",
+            raised=run.raised,
+        )
+    if raised := run.raised_in("start", "forward"):
+        return _raised(bench, raised, run.phase == "start")
+    if not seen.losses:
+        raise CannotJudge("The run ended before it computed a loss.")
+    if not seen.loss_has_graph or (seen.backward_passes and not seen.reached):
+        effect = "The loss is not connected to any parameter" if seen.loss_has_graph else "The loss has no grad_fn"
+        seen_as = _SEEN_AS if run.raised else ""
+        if cut := probes.cuts.cut_before(bench, frozenset(seen.trainable)):
+            return cut_finding(bench, effect, cut, {}, seen_as)
+        return failed(
+            f"{effect}: the parameters that train take no part in it.",
+            {"trainable": listed(seen.trainable, 3)},
+            fix="make a part that the forward pass uses trainable",
+            seen_as=seen_as,
+        )
+    # Later losses follow an update, which is judged by itself.
+    if not math.isfinite(seen.losses[0]):
+        return _not_finite(bench, seen.losses[0])
+    return passed(f"The first loss is {seen.losses[0]:.4g}, and its graph reaches the parameters.", loss=seen.losses[0])
+
+
+def _raised(bench: Bench, raised: Raised, before_first_step: bool) -> Finding:
+    headline = f"train() raises {raised.kind} before its first step." if before_first_step else f"The forward pass raises {raised.kind}."
+    fix = ""
+    if "num_items_in_batch" in raised.text and "unexpected keyword" in raised.text:
+        fix = "add the parameter num_items_in_batch=None, which the Trainer passes since 4.46"
+    elif "no padding token is defined" in raised.text:
+        fix = "model.config.pad_token_id = tokenizer.pad_token_id"
+    elif "did not return a loss" in raised.text:
+        fix = "have forward return a loss when it is given labels, or pass compute_loss_func"
+    elif mismatch := probes.labels.type_mismatch(bench):
+        headline, fix = mismatch
+    return failed(headline, fix=fix, raised=raised)
+
+
+def _not_finite(bench: Bench, loss: float) -> Finding:
+    headline = f"The first loss is {'NaN' if math.isnan(loss) else loss}, which the log would show as 0.0"
+    blowup = probes.cuts.blowup(bench)
+    if blowup is None:
+        return failed(headline + ".")
+    if blowup.weights:
+        return failed(
+            headline + ": some weights are not finite before any step.",
+            {"weights": listed(blowup.weights, 3)},
+            fix="initialize them; in a PreTrainedModel, _init_weights must cover every new parameter",
+        )
+    evidence = {"first not finite": f"{blowup.operation}, in {blowup.module or 'the loss'}"}
+    evidence |= {"at": str(frame) for frame in blowup.frames[-1:]}
+    is_half = any("float16" in str(p.dtype) and "bfloat" not in str(p.dtype) for p in bench.trainer.model.parameters())
+    fix = "load the weights in float32 or bfloat16: float16 overflows" if is_half else ""
+    return dataclasses.replace(failed(headline + ".", evidence, fix=fix), frames=blowup.frames)

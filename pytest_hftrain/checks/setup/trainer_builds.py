@@ -1,0 +1,120 @@
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import re
+import sys
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import check
+from pytest_hftrain.core.environment import library_versions
+from pytest_hftrain.core.finding import Finding, Outcome, Raised, failed, passed
+from pytest_hftrain.core.words import nearest
+from pytest_hftrain.setup.bench import USER_ERRORS, Bench
+from pytest_hftrain.setup.target import TargetError
+
+# Offered only where the installed version has the name on the right.
+_SUCCESSORS = {
+    "evaluation_strategy": "eval_strategy",
+    "tokenizer": "processing_class",
+    "processing_class": "tokenizer",
+    "max_seq_length": "max_length",
+    "no_cuda": "use_cpu",
+    "warmup_ratio": "warmup_steps",
+    "group_by_length": "train_sampling_strategy",
+    "include_inputs_for_metrics": "include_for_metrics",
+    "gradient_checkpointing": "activation_checkpointing",
+    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
+    "dispatch_batches": "accelerator_config",
+    "split_batches": "accelerator_config",
+    "per_gpu_train_batch_size": "per_device_train_batch_size",
+    "per_gpu_eval_batch_size": "per_device_eval_batch_size",
+    "push_to_hub_model_id": "hub_model_id",
+    "push_to_hub_token": "hub_token",
+}
+_REFUSALS = ("RepositoryNotFoundError", "GatedRepoError", "RevisionNotFoundError")
+_OUTAGES = ("LocalEntryNotFoundError", "OfflineModeIsEnabled", "HfHubHTTPError")
+_FETCHING = {"cached_file", "cached_files", "hf_hub_download", "snapshot_download", "load_dataset"}
+
+
+@check(needs=())
+def trainer_builds(bench: Bench) -> Finding:
+    """The target gives a Trainer.
+
+    Fails on a wrong module or function, a factory that needs arguments or returns something else,
+    and whatever the factory raises. An argument that the installed library no longer takes is
+    answered with its successor. A Hub that cannot be reached is `errored`, as it says nothing of
+    the setup.
+    """
+    try:
+        trainer = bench.trainer
+    except TargetError as error:
+        return failed(error.headline, fix=error.fix)
+    except USER_ERRORS as error:
+        return _diagnose(error, bench.sandbox.raised(error))
+    built = f"Built a {type(trainer).__name__} for a {type(trainer.model).__name__}."
+    return passed(built, **probes.identity.describe(bench))
+
+
+def _diagnose(error: BaseException, raised: Raised) -> Finding:
+    if isinstance(error, SystemExit):
+        fix = "return the trainer; a factory is given no command line to parse"
+        return failed(f"The factory called sys.exit({error.code!r}).", fix=fix, raised=raised)
+    if raised.kind == "EOFError" or "reading from stdin" in raised.text:
+        fix = "take the value from an argument's default or an environment variable"
+        return failed("The factory called input(), and nobody can answer.", fix=fix, raised=raised)
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        fix = "install it in the environment that runs pytest"
+        return failed(f"The program imports {error.name!r}, which is not installed.", fix=fix, raised=raised)
+    if finding := _download_failure(error, raised) or _unknown_argument(raised):
+        return finding
+    return failed(f"Building the trainer raised {raised.kind}.", raised=raised)
+
+
+def _download_failure(error: BaseException, raised: Raised) -> Finding | None:
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
+    statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
+    what = "data set" if "load_dataset" in raised.functions else "model"
+    if kinds.intersection(_REFUSALS) or ("HfHubHTTPError" in kinds and statuses & {401, 403, 404}):
+        return failed(
+            f"A {what} could not be downloaded: the Hub does not have it, or does not give it to you.",
+            fix="check its name or path; for a private or gated one, set HF_TOKEN",
+            raised=raised,
+        )
+    unreachable = any("Connect" in kind or "Timeout" in kind for kind in kinds)
+    if kinds.intersection(_OUTAGES) or (unreachable and _FETCHING.intersection(raised.functions)):
+        finding = failed(
+            f"A {what} could not be downloaded: the Hub cannot be reached, and it is not in the cache. "
+            "An outside service is at fault, so there is no verdict on the setup.",
+            fix="check the network and HF_HUB_OFFLINE, or fill the cache first",
+            raised=raised,
+        )
+        return dataclasses.replace(finding, outcome=Outcome.ERRORED)
+    return None
+
+
+def _unknown_argument(raised: Raised) -> Finding | None:
+    match = re.match(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'", raised.text)
+    if raised.kind != "TypeError" or not match:
+        return None
+    owner, name = match.groups()
+    for library, version in library_versions().items():
+        kind = getattr(sys.modules.get(library), owner, None)
+        if not isinstance(kind, type):
+            continue
+        known = inspect.signature(kind).parameters
+        successor = _SUCCESSORS.get(name) if _SUCCESSORS.get(name) in known else None
+        config = getattr(sys.modules[library], owner.replace("Trainer", "Config"), None)
+        moved = config and config is not kind and inspect.signature(config).parameters
+        if successor:
+            fix = f"write {successor}= in place of {name}="
+        elif moved and (there := next((n for n in (name, _SUCCESSORS.get(name)) if n in moved), None)):
+            fix = f"pass it as {owner.replace('Trainer', 'Config')}({there}=...)"
+        else:
+            close = nearest(name, known, 0.85)
+            fix = f"did you mean {close}=?" if close else f"remove {name}="
+        return failed(f"{owner} in {library} {version} has no argument {name!r}.", fix=fix, raised=raised)
+    return None

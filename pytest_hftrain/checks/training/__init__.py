@@ -1,0 +1,1 @@
+"""The first steps, and what they say of the whole run."""

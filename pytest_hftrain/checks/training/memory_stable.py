@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import check
+from pytest_hftrain.core.finding import Finding, failed, passed
+from pytest_hftrain.core.words import counted, size
+from pytest_hftrain.setup.bench import Bench
+
+
+@check(needs=["loss_has_grad_fn"])
+def memory_stable(bench: Bench) -> Finding:
+    """Live tensors do not grow by more than 100 MB, or `memory_growth_mb`, over the planned run.
+
+    Outputs that are kept at each step end the run when memory is gone. The growth between equal
+    steps is scaled to the configured batch and the planned number of steps. A buffer that is emptied
+    at each log or epoch, or that keeps only the latest entries, counts up to its peak.
+    """
+    growth = probes.leaks.growth(bench)
+    measured = {"bytes_per_step": growth.per_step, "projected_bytes": growth.total, "steps": growth.steps}
+    if growth.total <= bench.settings.memory_growth_mb * 1e6:
+        return passed(f"Live tensors grow by {size(growth.per_step)} a step, over {counted(growth.watched, 'step')} watched.", **measured)
+    return failed(
+        f"Memory leaks: live tensors grow by about {size(growth.per_step)} at each step, "
+        f"which is {size(growth.total)} after {counted(growth.steps, 'step')}.",
+        {"kept in": growth.holder} if growth.holder else {},
+        fix="keep numbers, with .item(), in place of outputs; or empty the container as you go",
+        seen_as='"CUDA out of memory", or the process is killed',
+        mild=growth.levels_off,
+        **measured,
+    )

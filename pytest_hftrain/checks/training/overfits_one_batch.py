@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import check
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.words import counted
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.overfit import Attempt
+
+
+@check(needs=["gradients_reach_params"], explained_by=["adapter_wired"])
+def overfits_one_batch(bench: Bench) -> Finding:
+    """One batch is learned to high accuracy: 95%, or `overfit_accuracy`.
+
+    A model that cannot memorize a few rows is not wired to its targets. The batch goes through the
+    trainer's own step for up to `overfit_steps` steps, with dropout off and a rate that adapts. A
+    small adapter or a probe may lack the capacity, so where the trainable weights fall short the
+    test is repeated with every weight unfrozen, then with fewer rows; the result says so.
+    """
+    task = probes.trace.task(bench)
+    attempts = probes.overfit.attempts(bench)
+    first, last = attempts[0], attempts[-1]
+    if last.raised:
+        return skipped(f"The step raised {last.raised.kind} on a batch repeated outside the training loop.")
+    if not first.losses or not any(first.losses):
+        return skipped("The loss of the batch is zero, or not finite, from the start.")
+    evidence = {_label(attempt): _result(attempt, task.measure) for attempt in attempts}
+    shown = last if last.fitted else first
+    measured: dict[str, Any] = {"accuracy": shown.accuracy, "steps": shown.steps, "rows": shown.rows}
+    measured |= {"losses": shown.losses, "trainable_accuracy": first.accuracy, "control": shown is not first}
+    if first.fitted:
+        return passed(f"One batch of {counted(first.rows, 'row')} was learned: {_result(first, task.measure)}.", **measured)
+    if last.fitted:
+        return passed("The trainable weights fell short for lack of capacity or steps; a control learned the batch, so the wiring is sound.", evidence, **measured)
+    goal = f"{bench.settings.overfit_accuracy:.0%} {task.measure}"
+    falls = max(attempt.drop for attempt in attempts) > 0.05
+    if first.accuracy is None and falls:
+        return skipped(f"The loss fell by {first.drop:.0%}, but {task.name} has no accuracy to judge it by.")
+    return failed(
+        f"One batch could not be learned{f' to {goal}' if first.accuracy is not None else ''}"
+        + (", although its loss fell." if falls else ": its loss does not fall."),
+        evidence,
+        fix="check that the inputs reach the scores, and that the loss pairs each row's scores with its own targets",
+        # Regression and CTC can need thousands of steps, and the loss may rescale the targets.
+        mild=falls and task.measure != "accuracy",
+        **measured,
+    )
+
+
+def _label(attempt: Attempt) -> str:
+    return f"{counted(attempt.rows, 'row')}, {'all' if attempt.unfrozen else 'trainable'} weights"
+
+
+def _result(attempt: Attempt, measure: str) -> str:
+    accuracy = "" if attempt.accuracy is None else f"{attempt.accuracy:.0%} {measure} "
+    losses = f", loss {attempt.losses[0]:.3g} to {attempt.losses[-1]:.3g}" if attempt.losses else ""
+    return f"{accuracy}after {counted(attempt.steps, 'step')}{losses}"

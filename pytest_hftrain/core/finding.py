@@ -1,0 +1,178 @@
+"""What a check concluded. One record serves every outcome."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_hftrain.core.words import printable, shortened
+
+LONGEST_MESSAGE = 1200
+
+
+class Outcome(str, enum.Enum):
+    PASSED = "passed"
+    FAILED = "failed"
+    WARNED = "warned"
+    SKIPPED = "skipped"
+    BLOCKED = "blocked"
+    ACCEPTED = "accepted"
+    ERRORED = "errored"
+
+
+class Quote(str):
+    """Evidence that may hold text from the user's rows, which a setting withholds."""
+
+
+class CannotJudge(Exception):
+    """A probe has no facts to give. The check that asked is skipped with this reason.
+
+    It is blocked instead where the probe names the check whose finding stands in the way.
+    """
+
+    def __init__(self, reason: str, blocked_by: str = "") -> None:
+        super().__init__(reason, blocked_by)
+        self.reason, self.blocked_by = reason, blocked_by
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception from the user's code, without the tensors that its traceback keeps alive."""
+
+    kind: str
+    text: str
+    frames: tuple[Frame, ...]
+    """The user's own frames, outermost first; where there is none, the innermost of a library."""
+    functions: tuple[str, ...]
+    """Every function on the stack, the libraries' included."""
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.text}" if self.text else self.kind
+
+
+@dataclass(frozen=True)
+class Finding:
+    outcome: Outcome
+    headline: str
+    evidence: Mapping[str, str] = field(default_factory=dict)
+    fix: str = ""
+    seen_as: str = ""
+    frames: tuple[Frame, ...] = ()
+    measured: Mapping[str, Any] = field(default_factory=dict)
+    blocked_by: str = ""
+    output: str = ""
+    """What the worker last printed, where it died or hung."""
+
+    @property
+    def message(self) -> str:
+        """The headline, evidence and fix. Evidence gives way first when space is short."""
+        headline = shortened(printable(self.headline), 400)
+        fix = f"Fix      {shortened(printable(self.fix), 400)}" if self.fix else ""
+        evidence = {shortened(printable(k), 28): printable(v) for k, v in self.evidence.items()}
+        width = max(map(len, evidence), default=0)
+        room = LONGEST_MESSAGE - len(headline) - len(fix) - 4
+        for limit in (500, 300, 200, 140, 100, 60):
+            lines = [f"  {k:<{width}}  {shortened(v, limit)}" for k, v in evidence.items()]
+            if len("\n".join(lines)) <= room:
+                break
+        return "\n\n".join(filter(None, [headline, "\n".join(lines)[:room], fix]))
+
+    def without_quotes(self) -> Finding:
+        evidence = {
+            label: "(withheld: quote_rows is off)" if isinstance(text, Quote) else text
+            for label, text in self.evidence.items()
+        }
+        return dataclasses.replace(self, evidence=evidence, output="")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "outcome": self.outcome.value,
+            "evidence": {label: str(text) for label, text in self.evidence.items()},
+            "frames": [vars(frame) for frame in self.frames],
+            "measured": _plain(self.measured),
+        }
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Finding:
+        frames = tuple(Frame(**frame) for frame in fields["frames"])
+        return cls(**{**fields, "outcome": Outcome(fields["outcome"]), "frames": frames})
+
+
+def _plain(value: Any) -> Any:
+    """Return `value` as strict JSON holds it: no NumPy scalars, no NaN."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    if hasattr(value, "item"):
+        value = value.item()
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def passed(headline: str, evidence: Mapping[str, str] | None = None, **measured: Any) -> Finding:
+    return Finding(Outcome.PASSED, headline, evidence or {}, measured=measured)
+
+
+def skipped(reason: str) -> Finding:
+    return Finding(Outcome.SKIPPED, reason)
+
+
+def failed(
+    headline: str,
+    evidence: Mapping[str, str] | None = None,
+    *,
+    fix: str = "",
+    seen_as: str = "",
+    raised: Raised | None = None,
+    mild: bool = False,
+    **measured: Any,
+) -> Finding:
+    """Return a failure or, where the fault is `mild`, a warning."""
+    evidence = dict(evidence or {})
+    if raised:
+        evidence["raised"] = Quote(" ".join(str(raised).split()))
+        if raised.frames:
+            evidence["at"] = str(raised.frames[-1])
+    outcome = Outcome.WARNED if mild else Outcome.FAILED
+    frames = raised.frames if raised else ()
+    return Finding(outcome, headline, evidence, fix, seen_as, frames, measured)
+
+
+def warned(
+    headline: str, evidence: Mapping[str, str] | None = None, *, fix: str = "", **measured: Any
+) -> Finding:
+    return Finding(Outcome.WARNED, headline, evidence or {}, fix, measured=measured)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A check's last word on a setup: its finding, after the graph and the settings had theirs."""
+
+    setup: str
+    check: str
+    finding: Finding
+    seconds: float = 0.0
+    accept_is_stale: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "finding": self.finding.to_json()}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Verdict:
+        return cls(**{**fields, "finding": Finding.from_json(fields["finding"])})

@@ -1,0 +1,40 @@
+"""Tells the user's stack frames from ours and the libraries'."""
+
+from __future__ import annotations
+
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_hftrain.core.finding import Frame
+
+_PACKAGE = Path(__file__).parents[1]
+_STANDARD_LIBRARY = Path(sysconfig.get_paths()["stdlib"])
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def is_ours(file: str) -> bool:
+    return Path(file).is_relative_to(_PACKAGE)
+
+
+def is_users(file: str) -> bool:
+    path = Path(file)
+    return not (
+        file.startswith("<")
+        or is_ours(file)
+        or path.is_relative_to(_STANDARD_LIBRARY)
+        or _INSTALLED.intersection(path.parts)
+    )
+
+
+def worth_showing(stack: Sequence[Frame]) -> tuple[Frame, ...]:
+    """Return the user's innermost frames or, where they have none, the innermost of a library."""
+    own = [frame for frame in stack if is_users(frame.file)]
+    if own:
+        return tuple(own[-5:])
+    for frame in reversed(stack):
+        parts = Path(frame.file).parts
+        if (marks := _INSTALLED.intersection(parts)) and not is_ours(frame.file):
+            file = "/".join(parts[parts.index(marks.pop()) + 1 :])
+            return (Frame(file, frame.line, frame.function, frame.source),)
+    return ()

@@ -1,0 +1,55 @@
+"""Numbers, lists and foreign text as they appear in findings."""
+
+from __future__ import annotations
+
+import difflib
+import unicodedata
+from collections.abc import Iterable
+
+# Control, format (such as direction overrides), surrogate and line-separating characters.
+_UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+
+
+def printable(text: str) -> str:
+    """Return `text` on one line, with every character that a terminal would obey escaped."""
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in _UNPRINTABLE else char for char in text
+    )
+
+
+def shortened(text: str, limit: int) -> str:
+    """Return `text` within `limit` characters, keeping both of its ends."""
+    if len(text) <= limit:
+        return text
+    tail = (limit - 5) // 3
+    return f"{text[: limit - 5 - tail]} ... {text[len(text) - tail :]}"
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listed(things: Iterable[object], limit: int = 4) -> str:
+    names = [str(thing) for thing in things]
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def size(byte_count: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if byte_count >= scale:
+            return f"{byte_count / scale:,.1f} {unit}"
+    return f"{byte_count:.0f} bytes"
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    matches = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return a sentence to append to an error: the nearest known name, or else all of them."""
+    names = list(known)
+    if match := nearest(name, names):
+        return f" Did you mean {match!r}?"
+    return f" Known: {listed(names, 30)}." if names else ""

@@ -1,0 +1,1 @@
+"""The catalog of checks, and the verdicts that follow from their findings."""

@@ -1,0 +1,82 @@
+"""From findings to verdicts. They follow from the graph, never from the order of asking."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from pytest_hftrain.checks import Check
+from pytest_hftrain.core.finding import Finding, Outcome, Verdict, skipped
+from pytest_hftrain.core.settings import Settings
+
+_BROKEN = (Outcome.FAILED, Outcome.ERRORED)
+
+
+class Verdicts:
+    """The verdicts on one setup. `examine` is asked for each check's own finding at most once."""
+
+    def __init__(
+        self, settings: Settings, checks: Mapping[str, Check], examine: Callable[[str], Finding]
+    ) -> None:
+        self._settings, self._checks, self._examine = settings, checks, examine
+        self._findings: dict[str, Finding] = {}
+        self._seconds: dict[str, float] = {}
+        self._deciding: set[str] = set()
+
+    def __getitem__(self, name: str) -> Verdict:
+        finding = self._finding(name)
+        outcome, reason = finding.outcome, self._settings.accept.get(name)
+        if reason and outcome in (Outcome.FAILED, Outcome.WARNED):
+            finding = _changed(finding, Outcome.ACCEPTED, "accepted", reason)
+        elif outcome is Outcome.WARNED and self._settings.strict:
+            finding = _changed(finding, Outcome.FAILED, "strict", "warnings fail")
+        elif name in self._settings.require and self._goes_unexamined(finding):
+            headline = f"This check is required, and did not run. {finding.headline}"
+            finding = Finding(Outcome.FAILED, headline, fix="make it apply, or take it out of `require`")
+        is_stale = bool(reason) and outcome in (Outcome.PASSED, Outcome.SKIPPED)
+        return Verdict(self._settings.name, name, finding, self._seconds.get(name, 0.0), is_stale)
+
+    def _goes_unexamined(self, finding: Finding) -> bool:
+        """A check behind a failure needs no failure of its own, unless that one is accepted."""
+        if finding.outcome is Outcome.BLOCKED:
+            return self[finding.blocked_by].finding.outcome is Outcome.ACCEPTED
+        return finding.outcome is Outcome.SKIPPED
+
+    def _finding(self, name: str) -> Finding:
+        if name not in self._findings:
+            self._deciding.add(name)
+            try:
+                self._findings[name] = self._decide(self._checks[name])
+            finally:
+                self._deciding.remove(name)
+        return self._findings[name]
+
+    def _decide(self, check: Check) -> Finding:
+        if blocked := self._blocked_by(check.needs):
+            return blocked
+        started = time.monotonic()
+        finding = self._examine(check.name)
+        self._seconds[check.name] = time.monotonic() - started
+        if finding.outcome is Outcome.BLOCKED:
+            return self._blocked_by([finding.blocked_by]) or skipped(finding.headline)
+        if finding.outcome in (*_BROKEN, Outcome.WARNED):
+            return self._blocked_by(check.explained_by, only_failures=True) or finding
+        return finding
+
+    def _blocked_by(self, names: Iterable[str], only_failures: bool = False) -> Finding | None:
+        """Return a finding that names the root cause, if one of these checks is broken.
+
+        With `only_failures`, a check that never ran explains nothing: it may have nothing to say.
+        """
+        for name in (name for name in names if name not in self._deciding):
+            finding = self._finding(name)
+            if finding.outcome in _BROKEN:
+                return Finding(Outcome.BLOCKED, f"Blocked by {name}.", blocked_by=name)
+            if finding.outcome is Outcome.BLOCKED and (name in self._seconds or not only_failures):
+                return finding
+        return None
+
+
+def _changed(finding: Finding, outcome: Outcome, label: str, text: str) -> Finding:
+    return dataclasses.replace(finding, outcome=outcome, evidence={label: text, **finding.evidence})

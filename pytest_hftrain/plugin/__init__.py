@@ -1,0 +1,54 @@
+"""The pytest entry point. Until a flag or a setting names a setup, it only declares options."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import pytest
+
+from pytest_hftrain.plugin.fixtures import (  # noqa: F401 (pytest finds them here)
+    _hftrain_setup,
+    hftrain_batch,
+    hftrain_model,
+    hftrain_trainer,
+)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("hftrain", "checks for a Hugging Face training setup").addoption
+    add(
+        "--hftrain",
+        action="append",
+        default=[],
+        metavar="TARGET",
+        help="check the Trainer that mymodule:make_trainer or path/to/file.py:make_trainer builds, "
+        "or a setup named in pyproject.toml; repeat for more setups",
+    )
+    add("--hftrain-strict", action="store_true", default=None, help="warnings fail")
+    add(
+        "--hftrain-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="the longest that the factory, or any one check, may take (default: 600)",
+    )
+    add("--hftrain-json", metavar="FILE", help="write a JSON report")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "hftrain(*setups): a pytest-hftrain check, or a test for the named setups only"
+    )
+    if config.option.help or config.option.version:
+        return
+    folders = dict.fromkeys([config.invocation_params.dir, config.rootpath])
+    pyprojects = [file for folder in folders if _mentions_us(file := folder / "pyproject.toml")]
+    if pyprojects or any(value for name, value in vars(config.option).items() if name.startswith("hftrain")):
+        from pytest_hftrain.plugin.activation import activate
+
+        activate(config, pyprojects)
+
+
+def _mentions_us(pyproject: Path) -> bool:
+    """A cheap first look, so that projects without our table never pay for parsing it."""
+    text = pyproject.read_bytes() if pyproject.is_file() else b""
+    return b"tool.hftrain" in text or b"\nhftrain" in text

@@ -1,0 +1,68 @@
+"""Adds the checks to what pytest collects, and runs the user's own tests once for each setup."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+
+import pytest
+
+from pytest_hftrain.core.words import did_you_mean
+from pytest_hftrain.plugin.items import SetupCollector
+from pytest_hftrain.plugin.lab import PAYLOAD, Lab
+
+
+class Collection:
+    def __init__(self, lab: Lab) -> None:
+        self._lab = lab
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> None:
+        """The flag typed without paths asks for the checks alone."""
+        config = session.config
+        typed = any(str(arg).split("=")[0] == "--hftrain" for arg in config.invocation_params.args)
+        if typed and not config.option.file_or_dir:
+            config.args = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        config = collector.config
+        if isinstance(collector, SetupCollector) and not report.result:
+            # `--lf` empties every file that has no failure under its path, and ours has no path.
+            report.result += collector.collect()
+        picks_tests = bool(config.args) and all("::" in arg for arg in config.args)
+        if isinstance(collector, pytest.Session) and (config.option.hftrain or not picks_tests):
+            report.result += [
+                SetupCollector.from_parent(collector, name=name, nodeid=name, path=config.rootpath, lab=self._lab)
+                for name in self._lab.setups
+            ]
+        return report
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "_hftrain_setup" not in metafunc.fixturenames:
+            return
+        markers = metafunc.definition.iter_markers("hftrain")
+        named = next((marker.args for marker in markers if marker.args), ())
+        for name in named:
+            if ":" not in name and name not in self._lab.known_names:
+                hint = did_you_mean(name, self._lab.known_names)
+                pytest.fail(f"{metafunc.definition.nodeid} is marked for an unknown setup, {name!r}.{hint}", pytrace=False)
+        chosen = [name for name in self._lab.setups if not named or name in named]
+        absent = pytest.mark.skip(f"It is for {', '.join(named)}, which this run does not check.")
+        # Sorted together by pytest, so that each trainer is built once.
+        metafunc.parametrize("_hftrain_setup", chosen or [pytest.param(None, marks=absent, id="no setup")], indirect=True, scope="session")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if PAYLOAD in item.stash:
+            report.hftrain = item.stash[PAYLOAD]  # type: ignore[attr-defined]
+            del item.stash[PAYLOAD]
+        return report
+
+    def pytest_sessionfinish(self) -> None:
+        self._lab.close()

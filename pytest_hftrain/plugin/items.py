@@ -1,0 +1,77 @@
+"""One collector for each setup, and one item for each of its checks."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_hftrain.checks import Check
+from pytest_hftrain.core.finding import Outcome, Verdict
+from pytest_hftrain.core.words import printable
+from pytest_hftrain.engine.catalog import CHECKS
+from pytest_hftrain.plugin.lab import Lab
+from pytest_hftrain.reports import text
+
+
+class CheckFailed(AssertionError):
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict.finding.message)
+        self.verdict = verdict
+
+
+class SetupCollector(pytest.Module):
+    """A Module, because users' module-scoped autouse fixtures need one above every item."""
+
+    def __init__(self, *, lab: Lab, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.lab = lab
+
+    def _getobj(self) -> types.ModuleType:
+        return types.ModuleType(self.name)
+
+    def collect(self) -> Iterator[pytest.Item]:
+        for check in CHECKS.values():
+            yield CheckItem.from_parent(self, name=check.name, check=check, lab=self.lab, setup=self.name)
+
+
+class CheckItem(pytest.Function):
+    """A Function, so that the user's autouse fixtures and hooks treat it as any other test."""
+
+    def __init__(self, *, check: Check, lab: Lab, setup: str, **kwargs: Any) -> None:
+        def run() -> None:
+            __tracebackhide__ = True
+            self._conclude(lab.verdict(self, setup, check.name))
+
+        run.__doc__ = check.doc
+        super().__init__(callobj=run, **kwargs)
+        self._lab, self._setup = lab, setup
+        self.add_marker("hftrain")
+        self.add_marker(check.stage)
+
+    def _conclude(self, verdict: Verdict) -> None:
+        __tracebackhide__ = True
+        finding = verdict.finding
+        self.user_properties.append(("hftrain_outcome", finding.outcome.value))
+        if finding.outcome in (Outcome.FAILED, Outcome.ERRORED):
+            cause = self._lab.cause_for_debugger(self._setup, finding)
+            if cause is not None:
+                raise CheckFailed(verdict).with_traceback(cause.__traceback__)
+            raise CheckFailed(verdict)
+        if finding.outcome is Outcome.ACCEPTED:
+            pytest.xfail(printable(finding.evidence["accepted"]))
+        if finding.outcome in (Outcome.SKIPPED, Outcome.BLOCKED):
+            raise pytest.skip.Exception(printable(finding.headline), _use_item_location=True)
+        if finding.outcome is Outcome.WARNED:
+            self.user_properties.append(("hftrain_warning", finding.message))
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException]) -> Any:
+        if not isinstance(excinfo.value, CheckFailed):
+            return super().repr_failure(excinfo)
+        return text.finding(excinfo.value.verdict, self._lab.rerun_flags(self._setup))
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"{self.name} ({self._setup})"

@@ -1,0 +1,102 @@
+"""The setups of one pytest process, with their runners and verdicts."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import pytest
+
+from pytest_hftrain.core.finding import Finding, Verdict
+from pytest_hftrain.core.settings import Settings
+from pytest_hftrain.core.words import printable
+from pytest_hftrain.engine.catalog import CHECKS
+from pytest_hftrain.engine.verdicts import Verdicts
+from pytest_hftrain.runner.local import LocalRunner
+from pytest_hftrain.runner.remote import RemoteRunner
+
+PAYLOAD = pytest.StashKey[dict[str, Any]]()
+_QUIET_SECONDS = 15
+
+
+class Lab:
+    def __init__(self, config: pytest.Config, setups: Sequence[Settings], known_names: Sequence[str]) -> None:
+        self.config = config
+        self.setups = {settings.name: settings for settings in setups}
+        self.known_names = [*known_names, *self.setups]
+        self._verdicts = {
+            name: Verdicts(settings, CHECKS, functools.partial(self._examine, name))
+            for name, settings in self.setups.items()
+        }
+        self._debugging = bool(config.getoption("usepdb", False) or config.getoption("trace", False))
+        self._local = {name: LocalRunner(s, self._progress, self._debugging) for name, s in self.setups.items()}
+        self._remote = {name: RemoteRunner(s, self._progress) for name, s in self.setups.items()}
+        self._open: LocalRunner | RemoteRunner | None = None
+        self._current, self._began, self._spoke = "", 0.0, 0.0
+
+    def verdict(self, node: pytest.Item, setup: str, check: str) -> Verdict:
+        """Decide a check, and leave on `node` what the reports need, also across xdist."""
+        verdicts = self._verdicts[setup]
+        verdict = verdicts[check]
+        blocker = verdict.finding.blocked_by
+        node.stash[PAYLOAD] = {
+            "verdict": verdict.to_json(),
+            "blocker": verdicts[blocker].to_json() if blocker else None,
+            "identity": verdicts["trainer_builds"].finding.to_json()["measured"],
+            "substitutions": self._runner(setup).substitutions,
+        }
+        return verdict
+
+    def in_process(self, setup: str) -> LocalRunner:
+        self._switch_to(self._local[setup])
+        return self._local[setup]
+
+    def rerun_flags(self, setup: str) -> list[str]:
+        return [f"--hftrain={setup}", *["--hftrain-strict"] * bool(self.config.option.hftrain_strict)]
+
+    def cause_for_debugger(self, setup: str, finding: Finding) -> BaseException | None:
+        """Return the user's exception behind a finding, so that `--pdb` opens in their frame."""
+        kept = self._local[setup].bench.sandbox.kept_errors if self._debugging else None
+        return kept.get(finding.frames) if kept and finding.frames else None
+
+    def _runner(self, setup: str) -> LocalRunner | RemoteRunner:
+        here = self._debugging or self.setups[setup].in_process
+        return self._local[setup] if here else self._remote[setup]
+
+    def _examine(self, setup: str, check: str) -> Finding:
+        runner = self._runner(setup)
+        self._switch_to(runner)
+        self._current = f"{setup}::{check}"
+        self._began = self._spoke = time.monotonic()
+        return runner.examine(check)
+
+    def _switch_to(self, runner: LocalRunner | RemoteRunner) -> None:
+        """One trainer at a time: two may not fit."""
+        if self._open is not runner:
+            self.close()
+            self._open, self._current = runner, ""
+
+    def _progress(self, probes: list[str], doing: str) -> None:
+        now = time.monotonic()
+        if not self._current or now - self._spoke < _QUIET_SECONDS:
+            return
+        self._spoke = now
+        line = printable(f"{self._current}: {doing} ({now - self._began:.0f} s)")
+        terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+        capture = self.config.pluginmanager.get_plugin("capturemanager")
+        if capture is None:
+            print(f"\n{line}", file=sys.stderr, flush=True)
+            return
+        with capture.global_and_fixture_disabled():
+            if terminal is None or hasattr(self.config, "workerinput"):
+                print(f"\n{line}", file=sys.stderr, flush=True)
+            else:
+                terminal.write(f"\n{line} ", flush=True)
+
+    def close(self) -> None:
+        if runner := self._open:
+            self._open = None
+            runner.close()

@@ -1,0 +1,71 @@
+"""Gathers verdicts from the test reports, and writes the header, the summary and the report."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_hftrain.core import environment
+from pytest_hftrain.core.finding import Outcome, Verdict
+from pytest_hftrain.core.words import printable
+from pytest_hftrain.engine.catalog import CHECKS
+from pytest_hftrain.plugin.lab import Lab
+from pytest_hftrain.reports import json_file, text
+from pytest_hftrain.reports.run import Run, SetupResult
+
+_BROKEN = (Outcome.FAILED, Outcome.ERRORED)
+
+
+class Reporting:
+    def __init__(self, lab: Lab, report: Path | None) -> None:
+        self._lab, self._report = lab, report
+        setups = {name: SetupResult(name, s.target) for name, s in lab.setups.items()}
+        self._run = Run(environment.describe(), setups, list(CHECKS))
+        self._had_an_item: set[str] = set()
+
+    def pytest_report_header(self) -> list[str]:
+        return [*text.environment(self._run.environment), printable(f"hftrain: checking {', '.join(self._lab.setups)}")]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if (payload := getattr(report, "hftrain", None)) is None:
+            return
+        verdicts = [Verdict.from_json(payload[key]) for key in ("verdict", "blocker") if payload[key]]
+        setup = self._run.setups[verdicts[0].setup]
+        setup.identity = payload["identity"]
+        setup.substitutions = list(dict.fromkeys(setup.substitutions + payload["substitutions"]))
+        for verdict in verdicts:
+            setup.verdicts.setdefault(verdict.check, verdict)
+        if report.when == "call":  # a fixture asks during set-up
+            self._had_an_item.add(f"{setup.name}::{verdicts[0].check}")
+
+    def _unshown_failures(self) -> list[Verdict]:
+        return [v for v in self._run.having(*_BROKEN) if f"{v.setup}::{v.check}" not in self._had_an_item]
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if self._unshown_failures() and exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        ended = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        self._run.is_partial = not ended or bool(session.shouldfail or session.shouldstop)
+        if self._report and not session.config.option.collectonly:
+            json_file.write(self._run, self._report)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        terminal = terminalreporter
+        examined = [setup for setup in self._run.setups.values() if setup.verdicts]
+        if not examined:
+            return
+        terminal.write_sep("=", "hftrain")
+        unshown = [(v, "failed, though not selected", "red") for v in self._unshown_failures()]
+        for verdict, state, colour in unshown + [(v, "warned", "yellow") for v in self._run.having(Outcome.WARNED)]:
+            terminal.write_sep("_", printable(f"{verdict.check} ({verdict.setup}) {state}"), **{colour: True})
+            terminal.write_line(text.finding(verdict, self._lab.rerun_flags(verdict.setup)) + "\n")
+        for setup in examined:
+            for line in text.setup_summary(self._run, setup):
+                terminal.write_line(line)
+            if terminal.verbosity > 0:
+                for line in text.results(self._run, setup):
+                    terminal.write_line(line)
+        if self._report:
+            terminal.write_line(printable(f"report: {self._report}"))

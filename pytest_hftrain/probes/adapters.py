@@ -1,0 +1,164 @@
+"""What PEFT has done to the model, and what it has left frozen."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_hftrain.core.finding import CannotJudge
+from pytest_hftrain.probes import sequences, trace
+from pytest_hftrain.probes.splits import train_split
+from pytest_hftrain.setup.bench import Bench, probe
+
+_ADDED_BY_PEFT = {"classifier", "score", "qa_outputs"}
+_MOST_TOKENS_COMPARED = 2000
+
+
+@dataclass
+class Adapter:
+    name: str
+    config: Any
+    parameters: dict[str, int] = field(default_factory=dict)
+    """Its own weights and their sizes, without the copies made for `modules_to_save`."""
+
+    @property
+    def method(self) -> str:
+        return type(self.config).__name__
+
+
+@dataclass
+class Peft:
+    active: list[Adapter] = field(default_factory=list)
+    lacks_wrapper: bool = False
+    """Whether the model holds adapter layers that nothing would save as an adapter."""
+    wrapper_discarded: bool = False
+    switched_off: list[str] = field(default_factory=list)
+    merged: list[str] = field(default_factory=list)
+
+
+def trainable_names(bench: Bench) -> set[str]:
+    """Return what trains at the first step or, where the run gets no such step, as built."""
+    try:
+        at_first_step = trace.trace(bench).trainable
+    except CannotJudge:
+        at_first_step = None
+    as_built = {name for name, p in bench.trainer.model.named_parameters() if p.requires_grad}
+    return as_built if at_first_step is None else at_first_step
+
+
+@probe("reading the adapters")
+def peft_facts(bench: Bench) -> Peft:
+    if "peft" not in sys.modules:
+        return Peft()
+    from peft import PeftMixedModel, PeftModel
+    from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+
+    model = bench.trainer.model
+    modules = dict(model.named_modules())
+    layers = {n: m for n, m in modules.items() if isinstance(m, BaseTunerLayer)}
+    savers = [
+        module
+        for module in modules.values()
+        if isinstance(module, PeftModel | PeftMixedModel | BaseTuner)
+        or getattr(module, "_hf_peft_config_loaded", False)
+    ]
+    wrapped = any(id(ref()) in map(id, modules.values()) for ref in bench.sandbox.loads.wrapped)
+    facts = Peft(lacks_wrapper=bool(layers) and not savers, wrapper_discarded=wrapped and not savers)
+    facts.switched_off = [name for name, layer in layers.items() if layer.disable_adapters]
+    facts.merged = [name for name, layer in layers.items() if layer.merged]
+    configs = {
+        name: config
+        for module in modules.values()
+        for name, config in vars(module).get("peft_config", vars(module).get("_peft_config") or {}).items()
+    }
+    active = {name for layer in layers.values() for name in layer.active_adapters} or set(configs)
+    for name in sorted(active & configs.keys()):
+        own = {
+            path: parameter.numel()
+            for path, parameter in model.named_parameters()
+            if name in path.split(".") and "modules_to_save" not in path
+        }
+        facts.active.append(Adapter(name, configs[name], own))
+    return facts
+
+
+def unmatched_targets(bench: Bench, adapter: Adapter) -> tuple[dict[str, str], list[str]]:
+    """Return the names in the config that match no module, with their key; and names that would."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULTS
+
+    modules = dict(bench.trainer.model.named_modules())
+    paths = [*modules, *dict(bench.trainer.model.named_parameters())]
+    unmatched = {}
+    for key in ("target_modules", "modules_to_save"):
+        names = getattr(adapter.config, key, None) or ()
+        if isinstance(names, str) or any(set(names) == set(usual) for usual in DEFAULTS.values()):
+            names = ()  # a pattern, or PEFT's own choice: it raises where nothing matches
+        for name in sorted(set(names) - _ADDED_BY_PEFT):
+            lead = "." if key == "target_modules" else ""
+            if not any(f".{path}".endswith(lead + name) for path in paths):
+                unmatched[name] = key
+    linear = [
+        path.removesuffix(".base_layer").rpartition(".")[2]
+        for path, module in modules.items()
+        if getattr(vars(module).get("_parameters", {}).get("weight"), "ndim", 0) == 2
+        and not isinstance(module, torch.nn.Embedding)
+        and adapter.name not in path.split(".")
+    ]
+    return unmatched, list(dict.fromkeys(linear))
+
+
+def frozen_new_weights(bench: Bench) -> list[str]:
+    """Return the weights that no checkpoint supplied, that the model uses, and that do not train."""
+    model, traced = bench.trainer.model, trace.trace(bench)
+    fresh = {id(ref()) for load in bench.sandbox.loads.within(model) for ref in load.fresh}
+    return [
+        name
+        for name, parameter in model.named_parameters()
+        if id(parameter) in fresh
+        and name not in trainable_names(bench)
+        and name.rpartition(".")[0] in traced.called
+    ]
+
+
+@dataclass(frozen=True)
+class Untrained:
+    tokens: list[int]
+    are_indistinct: bool
+    """False where the rows are merely new: added after loading, with random values."""
+
+
+@probe("looking for tokens that the model never learned")
+def untrained_targets(bench: Bench) -> Untrained | None:
+    """Return supervised tokens whose frozen output rows were never trained."""
+    model = bench.trainer.model
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    if head is None or not trace.task(bench).predicts_tokens:
+        return None
+    trainable = trainable_names(bench)
+    own = {id(parameter) for parameter in head.parameters()}
+    if any(id(p) in own and n in trainable for n, p in model.named_parameters(remove_duplicate=False)):
+        return None
+    weight = head.weight
+    if any("trainable_tokens" in name for name in trainable) or not weight.is_floating_point():
+        return None
+    targets = [tokens.targets for tokens in sequences.sampled(bench, train_split(bench))]
+    ids = np.unique(np.concatenate(targets))
+    ids = ids[(ids >= 0) & (ids < len(weight))][-_MOST_TOKENS_COMPARED:]
+    if not len(ids):
+        return None
+    rows = weight.detach()[torch.from_numpy(ids)].float()
+    spread = weight.detach()[:: max(len(weight) // 4096, 1)].float()
+    usual = (spread - spread.mean(0)).norm(dim=1).median()
+    apart = torch.cdist(rows, rows).fill_diagonal_(torch.inf).min(1).values
+    loaded = [load.vocabulary for load in bench.sandbox.loads.within(model) if load.vocabulary]
+    is_new = torch.from_numpy(ids >= min(loaded, default=len(weight))).to(rows.device)
+    # `resize_token_embeddings` starts new rows at the mean, which can never be the top score.
+    at_mean = is_new & ((rows - spread.mean(0)).norm(dim=1) < 0.1 * usual)
+    indistinct = ((apart < 0.03 * usual) | at_mean | (rows.norm(dim=1) < 1e-3 * usual)).cpu().numpy()
+    if indistinct.any():
+        return Untrained(ids[indistinct].tolist(), are_indistinct=True)
+    return Untrained(ids[is_new.cpu().numpy()].tolist(), False) if is_new.any() else None

@@ -1,0 +1,156 @@
+"""Finds the operation at which the graph is cut, or at which values stop being finite."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pytest_hftrain.core.finding import Frame, Raised
+from pytest_hftrain.probes import picks
+from pytest_hftrain.probes.batches import columns_of
+from pytest_hftrain.probes.gradients import leaves_of
+from pytest_hftrain.probes.live import Live, inside_training
+from pytest_hftrain.setup.bench import Bench, probe
+
+_LEAVING_THE_GRAPH = {
+    "detach", "detach_", "item", "tolist", "numpy", "data", "__float__", "__array__", "tensor",
+    "argmax", "long", "int", "round", "__gt__", "gt", "__ge__", "ge",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Cut:
+    kind: Literal["reentrant", "no_grad", "detached"]
+    operation: str
+    parameter: str
+    frames: tuple[Frame, ...]
+
+
+def _name_of(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    return str(func.__self__.__name__ if name == "__get__" else name)
+
+
+def _tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    return list(columns_of({"args": dict(enumerate(args)), "kwargs": kwargs}).values())
+
+
+class _CutWatch(TorchFunctionMode):
+    def __init__(self, bench: Bench, lost: dict[int, str]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._bench, self._lost = bench, lost
+        self.cuts: dict[str, Cut] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name, without_grad = _name_of(func), not torch.is_grad_enabled()
+        computes = without_grad and isinstance(result, torch.Tensor)
+        if computes or name in _LEAVING_THE_GRAPH:
+            tracked = [tensor for tensor in _tensors(args, kwargs or {}) if tensor.requires_grad]
+            lost = [self._lost[id(leaf)] for leaf in leaves_of(tracked) if id(leaf) in self._lost]
+            if lost:
+                self._note(name, lost[0], without_grad)
+        return result
+
+    def _note(self, operation: str, parameter: str, without_grad: bool) -> None:
+        stack = traceback.extract_stack(sys._getframe(2))
+        reentrant = any(f.filename.endswith("checkpoint.py") and f.name == "forward" for f in stack)
+        kind: Any = "detached" if not without_grad else "reentrant" if reentrant else "no_grad"
+        if kind == "detached" or kind not in self.cuts:  # the last detach, and the first of the rest
+            self.cuts[kind] = Cut(kind, operation, parameter, self._bench.sandbox.frames(stack))
+
+
+def _rehearsed_batch(bench: Bench) -> Any:
+    return picks.batch_of(bench, picks.rows(bench, picks.row_count(bench)))
+
+
+@probe("looking for the place where the graph is cut")
+def cut_before(bench: Bench, parameters: frozenset[str]) -> Cut | None:
+    """Return what keeps the gradient from these parameters; None if they are merely unused."""
+    batch = _rehearsed_batch(bench)
+
+    def watch(live: Live) -> Cut | None:
+        lost = {id(p): name for name, p in live.model.named_parameters() if name in parameters}
+        with _CutWatch(bench, lost) as mode:
+            bench.attempt(lambda: live.forward(batch))
+        found = (mode.cuts[kind] for kind in ("reentrant", "detached", "no_grad") if kind in mode.cuts)
+        return next(found, None)
+
+    cut = inside_training(bench, batch, watch)
+    return None if isinstance(cut, Raised) else cut
+
+
+@dataclass(frozen=True)
+class Blowup:
+    operation: str
+    module: str
+    frames: tuple[Frame, ...]
+    weights: list[str]
+    """Parameters that are not finite to begin with."""
+
+
+class _BlowupWatch(TorchFunctionMode):
+    def __init__(self, bench: Bench) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._bench = bench
+        self.modules: list[str] = []
+        self.first: dict[str, Blowup] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = _name_of(func)
+        deliberate = any(word in name for word in ("fill", "full", "empty", "where", "tensor"))
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and not deliberate:
+            for kind, test in (("nan", torch.isnan), ("inf", torch.isinf)):
+                inputs = _tensors(args, kwargs or {})
+                if kind not in self.first and test(result).any() and not any(test(t).any() for t in inputs):
+                    frames = self._bench.sandbox.frames(traceback.extract_stack(sys._getframe(1)))
+                    self.first[kind] = Blowup(name, "".join(self.modules[-1:]), frames, [])
+        return result
+
+
+@probe("looking for the first value that is not finite")
+def blowup(bench: Bench) -> Blowup | None:
+    batch = _rehearsed_batch(bench)
+
+    def watch(live: Live) -> Blowup | None:
+        if weights := list(_not_finite(live.model)):
+            return Blowup("", "", (), weights)
+        mode = _BlowupWatch(bench)
+        for name, module in live.model.named_modules():
+            module.register_forward_pre_hook(lambda *_, name=name: mode.modules.append(name))
+            module.register_forward_hook(lambda *_: mode.modules.__delitem__(-1))
+        with mode:
+            live.forward(batch)
+        return next(iter(mode.first.values()), None)
+
+    found = inside_training(bench, batch, watch)
+    return None if isinstance(found, Raised) else found
+
+
+def _not_finite(model: Any) -> Iterator[str]:
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and not parameter.isfinite().all():
+            yield name
+
+
+@probe("looking for the operation whose gradient is not finite")
+def backward_blowup(bench: Bench) -> Raised | None:
+    """Torch's anomaly mode raises with the name of the operation."""
+    batch = _rehearsed_batch(bench)
+
+    def run(live: Live) -> None:
+        with torch.autograd.set_detect_anomaly(True):
+            live.update([batch])
+
+    return inside_training(bench, batch, run)

@@ -1,0 +1,165 @@
+"""Gives a run a small evaluation set, and watches what its evaluation gathers and returns."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import datasets
+import numpy as np
+from torch.utils.data import Subset
+
+from pytest_hftrain.probes import examples, picks, trace
+from pytest_hftrain.probes.batches import columns_of, cropped
+from pytest_hftrain.probes.splits import Split, all_splits
+from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.setup.patches import Patches
+
+_WIDTH = 96
+
+
+@dataclass
+class MetricCall:
+    """What `compute_metrics` was given, and for how many rows."""
+
+    prediction: Any
+    rows: int
+    keywords: dict[str, Any]
+    result: Any = None
+
+
+@dataclass
+class Evaluation:
+    rows: dict[str, list[int]] = field(default_factory=dict)
+    """The rows that were evaluated, by split."""
+    calls: list[MetricCall] = field(default_factory=list)
+    metrics: dict[str, Any] | None = None
+    in_metrics: bool = False
+    """Whether `compute_metrics` was entered and did not return."""
+    is_cropped: bool = False
+
+
+class _Subset(Subset[Any]):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "dataset":
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+
+def evaluation_splits(bench: Bench) -> list[Split]:
+    return [split for split in all_splits(bench)[1:] if len(split)]
+
+
+def batch_size(bench: Bench, split: Split) -> int:
+    traced = trace.trace(bench)
+    few = 2 if traced.task.predicts_tokens else 4
+    return min(split.batch_size, few) if traced.may_shrink else split.batch_size
+
+
+def few_rows(bench: Bench, split: Split) -> list[int]:
+    """Choose a batch of short rows, one of longer rows, and a last batch like the real last one."""
+    size = batch_size(bench, split)
+    last = 1 if split.last_batch_size == 1 else min(split.last_batch_size, size) % size
+    telling = picks.telling_rows(bench, split)
+    longer = [found.row for found in reversed(examples.by_size(bench, split))]
+    longer = longer[len(longer) // 4 :] + longer[: len(longer) // 4]
+    return list(dict.fromkeys([*telling[: size + 1], *longer]))[: 2 * size + last]
+
+
+def _subset(split: Split, rows: Sequence[int]) -> Any:
+    if split.is_stream:
+        return split.fetch(rows)
+    if len(rows) == len(split) and list(rows) == sorted(rows):
+        return split.given
+    if isinstance(split.given, datasets.Dataset):
+        return split.given.select(rows, keep_in_memory=True)
+    return _Subset(split.given, list(rows))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The evaluation that a run is given. It is made before the trainer is borrowed."""
+
+    rows: Mapping[str, list[int]]
+    data: Any
+    batch_size: int | None
+    crop: bool
+
+
+def plan(bench: Bench, whole: bool = False) -> Plan | None:
+    if not (splits := evaluation_splits(bench)):
+        return None
+    rows = {s.name: list(range(len(s))) if whole else few_rows(bench, s) for s in splits}
+    data = {split.key: _subset(split, rows[split.name]) for split in splits}
+    size = None if whole else min(batch_size(bench, split) for split in splits)
+    return Plan(rows, data.get(None, data), size, not whole and trace.trace(bench).may_crop)
+
+
+class EvaluationWatch:
+    def __init__(self, trainer: Any, patches: Patches, chosen: Plan) -> None:
+        self.facts = Evaluation(dict(chosen.rows))
+        self._trainer, self._plan = trainer, chosen
+        self._depth = self._rows = 0
+        trainer.eval_dataset = chosen.data
+        if chosen.batch_size:
+            trainer.args.per_device_eval_batch_size = chosen.batch_size
+        patches.around(trainer, "evaluate", self._evaluate)
+        patches.around(trainer, "get_eval_dataloader", self._loader)
+        patches.around(trainer, "prediction_step", self._step)
+        if trainer.compute_metrics is not None:
+            trainer.compute_metrics = functools.partial(self._metrics, trainer.compute_metrics)
+
+    def _evaluate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._depth += 1
+        try:
+            metrics = original(*args, **kwargs)
+        finally:
+            self._depth -= 1
+        if not self._depth and self.facts.metrics is None:
+            self.facts.metrics = dict(metrics or {})
+        return metrics
+
+    def _loader(self, original: Callable[..., Any], data: Any = None, **kwargs: Any) -> Any:
+        data = kwargs.get("eval_dataset", data)
+        if self._plan.batch_size and isinstance(data, datasets.Dataset) and len(data) > 64:
+            data = data.select(range(64), keep_in_memory=True)  # a callback's own evaluation
+        loader = original(data)
+        self._rows = len(loader.dataset) if hasattr(loader.dataset, "__len__") else 0
+        return loader
+
+    def _step(self, original: Callable[..., Any], model: Any, inputs: Any, *a: Any, **k: Any) -> Any:
+        if self._plan.crop:
+            short = cropped(inputs, _WIDTH, trace.has_decoder(self._trainer.model))
+            sizes = [sum(t.numel() for t in columns_of(b).values()) for b in (short, inputs)]
+            self.facts.is_cropped |= sizes[0] < sizes[1]
+            inputs = short
+        return original(model, inputs, *a, **k)
+
+    def _metrics(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = MetricCall(duplicate(args[0]) if len(args) == 1 else None, self._rows, kwargs)
+        if self.facts.metrics is None:
+            self.facts.calls.append(call)
+        self.facts.in_metrics = True
+        call.result = original(*args, **kwargs)
+        self.facts.in_metrics = False
+        result, call.result = call.result, copy.copy(call.result)
+        return result
+
+
+def duplicate(prediction: Any, **changes: Any) -> Any:
+    """Return an EvalPrediction like this one: metrics often write into what they are given."""
+    if not hasattr(prediction, "label_ids"):
+        return None
+    parts = {name: getattr(prediction, name, None) for name in ("predictions", "label_ids", "inputs", "losses")}
+    parts = {name: copy.deepcopy(part) for name, part in (parts | changes).items()}
+    optional = {name: parts[name] for name in ("inputs", "losses") if parts[name] is not None}
+    return type(prediction)(parts["predictions"], parts["label_ids"], **optional)
+
+
+def shape_of(gathered: Any) -> str:
+    if isinstance(gathered, tuple | list):
+        return f"a {type(gathered).__name__} of {len(gathered)}: " + ", ".join(map(shape_of, gathered[:3]))
+    return f"{gathered.dtype}{list(gathered.shape)}" if isinstance(gathered, np.ndarray) else type(gathered).__name__

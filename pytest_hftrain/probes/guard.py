@@ -1,0 +1,114 @@
+"""Stands between the model and the kernels that index, where a bad index is a device assert."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+_OTHER_LOSSES = {
+    F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.huber_loss, F.kl_div, F.l1_loss,
+    F.mse_loss, F.smooth_l1_loss,
+}  # fmt: skip
+_ALONG_A_DIMENSION = {
+    torch.gather, torch.Tensor.gather, torch.index_select, torch.Tensor.index_select,
+    torch.scatter, torch.Tensor.scatter, torch.Tensor.scatter_,
+}  # fmt: skip
+
+
+class OutOfRange(IndexError):
+    pass
+
+
+@dataclass(frozen=True)
+class Lookup:
+    table: torch.Tensor
+    index: torch.Tensor
+
+
+@dataclass(frozen=True)
+class ClassLoss:
+    scores: torch.Tensor
+    targets: torch.Tensor
+    ignore: int
+
+    @property
+    def classes(self) -> int:
+        return self.scores.shape[1 if self.scores.ndim > 1 else 0]
+
+
+class KernelGuard(TorchFunctionMode):
+    """Records lookups and losses. A bad index raises or, if `forgiving`, is brought into range."""
+
+    def __init__(self, forgiving: bool = False) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._forgiving = forgiving
+        self.lookups: list[Lookup] = []
+        self.class_losses: list[ClassLoss] = []
+        self.loss_functions: set[str] = set()
+        self.blank: int | None = None
+        self.averages_negative_targets = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.embedding:
+            self.lookups.append(Lookup(args[1], args[0]))
+            args = (self._checked(args[0], len(args[1])), *args[1:])
+        elif func is F.cross_entropy or func is F.nll_loss:
+            self.loss_functions.add(func.__name__)
+            loss = ClassLoss(args[0], args[1], kwargs.get("ignore_index", -100))
+            if not loss.targets.is_floating_point():
+                self.class_losses.append(loss)
+                args = (args[0], self._checked(args[1], loss.classes, loss.ignore), *args[2:])
+        elif func is F.ctc_loss:
+            self.loss_functions.add("ctc_loss")
+            self.blank = kwargs.get("blank", 0)
+        elif func in _OTHER_LOSSES:
+            self.loss_functions.add(func.__name__)
+            averages = kwargs.get("reduction") != "none" and kwargs.get("weight") is None
+            self.averages_negative_targets |= averages and bool((args[1] < 0).any())
+        elif func in _ALONG_A_DIMENSION:
+            names = dict(zip(("input", "dim", "index"), args, strict=False)) | kwargs
+            index = self._checked(names["index"], names["input"].size(names["dim"]))
+            if "index" in kwargs:
+                kwargs = {**kwargs, "index": index}
+            else:
+                args = (*args[:2], index, *args[3:])
+        elif func is F.one_hot and (count := kwargs.get("num_classes", [*args, -1][1])) > 0:
+            args = (self._checked(args[0], count), *args[1:])
+        elif func is torch.Tensor.__getitem__:
+            args = (args[0], self._checked_subscript(*args))
+        return func(*args, **kwargs)
+
+    def _checked(
+        self, index: torch.Tensor, size: int, ignore: int | None = None, lowest: int = 0
+    ) -> torch.Tensor:
+        if index.dtype not in (torch.int32, torch.int64) or index.is_meta:
+            return index
+        bad = (index < lowest) | (index >= size)
+        bad = bad if ignore is None else bad & (index != ignore)
+        if not bad.any():
+            return index
+        if not self._forgiving:
+            raise OutOfRange(f"index {int(index[bad][0])} is out of range for size {size}")
+        return index.masked_fill(bad, 0)
+
+    def _checked_subscript(self, tensor: torch.Tensor, subscript: Any) -> Any:
+        parts = list(subscript) if isinstance(subscript, tuple) else [subscript]
+        for dimension, part in enumerate(parts[: tensor.ndim]):
+            if isinstance(part, torch.Tensor) and part.dtype != torch.bool:
+                size = tensor.shape[dimension]
+                parts[dimension] = self._checked(part, size, lowest=-size)
+            elif not isinstance(part, slice | int):
+                break  # None, an ellipsis or a mask: later parts index other dimensions
+        return tuple(parts) if isinstance(subscript, tuple) else parts[0]

@@ -1,0 +1,64 @@
+"""What the data offers and what the model takes, column by column."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.probes.splits import Split
+from pytest_hftrain.probes.stored import Stored
+from pytest_hftrain.setup import internals
+from pytest_hftrain.setup.bench import Bench, probe
+
+
+@dataclass(frozen=True)
+class Offer:
+    kinds: Mapping[str, str]
+    """The type of each column's first value, before any is dropped."""
+    dropped: list[str]
+
+    @property
+    def text(self) -> list[str]:
+        return [name for name, kind in self.kinds.items() if kind == "str"]
+
+
+@dataclass(frozen=True)
+class Signature:
+    model: str
+    main_input: str | None
+    named: list[str]
+    required: list[str]
+
+
+def signature(bench: Bench) -> Signature:
+    model = bench.trainer.model
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    parameters = inspect.signature(model.forward).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    names = [parameter.name for parameter in named]
+    main = getattr(model, "main_input_name", None)
+    required = [parameter.name for parameter in named if parameter.default is parameter.empty]
+    return Signature(type(model).__name__, main if main in names else None, names, required)
+
+
+@probe("reading the names of the columns")
+def offer(bench: Bench, split: Split) -> Offer:
+    row: Any = None
+    if stored := Stored.of(split.given):
+        row = stored.take([0]).to_pylist()[0] if len(split.given) else {}
+    elif len(split):
+        row = bench.attempt(lambda: split.fetch([0])[0])
+    if isinstance(row, Raised) or not isinstance(row, Mapping):
+        return Offer({}, [])
+    with bench.borrowed() as trainer:
+        prunes = trainer.args.remove_unused_columns
+        accepted = internals.accepted_columns(trainer) if prunes else list(row)
+    kinds = {str(name): type(value).__name__ for name, value in row.items()}
+    return Offer(kinds, [name for name in kinds if name not in accepted])
+
+
+def has_transform(split: Split) -> bool:
+    return Stored.of(split.given) is not None and split.given.format["type"] == "custom"

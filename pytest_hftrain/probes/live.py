@@ -1,0 +1,213 @@
+"""Runs the user's own `train()` on chosen batches, and lends out the step that it has set up."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.probes.batches import columns_of, copied
+from pytest_hftrain.probes.splits import Split, train_split
+from pytest_hftrain.setup import internals
+from pytest_hftrain.setup.bench import Bench, seeded
+from pytest_hftrain.setup.patches import Patches
+from pytest_hftrain.tasks.detect import scores_of
+
+T = TypeVar("T")
+_NOISE_SETTINGS = ("dropout", "layerdrop", "drop_path", "drop_prob", "jitter", "neftune_noise")
+
+
+class Stop(BaseException):
+    """Leaves the user's code from the inside. `except Exception` does not catch it."""
+
+
+class _Script(Dataset[Any]):
+    """Gives each update its batches, by the trainer's own count of steps."""
+
+    def __init__(self, trainer: Any, updates: Sequence[Sequence[Any]], length: int) -> None:
+        self._trainer, self._updates, self._length = trainer, updates, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        batches = self._updates[self._trainer.state.global_step % len(self._updates)]
+        return copied(batches[index % len(batches)])
+
+
+class _EndlessScript(IterableDataset[Any]):
+    def __init__(self, script: _Script) -> None:
+        self._script = script
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._script[index] for index in itertools.count())
+
+
+def script(trainer: Any, split: Split, updates: Sequence[Sequence[Any]]) -> None:
+    """Have `train()` take these batches, with the plan of steps and epochs left as it was."""
+    accumulation = len(updates[0])
+    try:
+        length = internals.updates_per_epoch(trainer, len(split.loader)) * accumulation
+    except TypeError:  # a stream without a length
+        length = 0
+    internals.set_accumulation(trainer, accumulation)
+    batches = _Script(trainer, updates, length)
+    data = batches if length else _EndlessScript(batches)
+    trainer.get_train_dataloader = lambda: DataLoader(data, collate_fn=lambda items: items[0])
+
+
+def prepare(bench: Bench, trainer: Any) -> None:
+    """Give a run an output folder of its own, so that it finds no checkpoint but its own."""
+    trainer.args.output_dir = bench.sandbox.new_folder()
+    trainer.args.eval_on_start = False
+    trainer.args.auto_find_batch_size = False
+
+
+@dataclass
+class Call:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    with_grad: bool
+    output: Any = None
+
+
+@dataclass
+class Pass:
+    """One trip through the trainer's step."""
+
+    batch: dict[str, torch.Tensor]
+    loss: Any = None
+    calls: list[Call] = field(default_factory=list)
+
+    @property
+    def call(self) -> Call | None:
+        """The model's call that trains; others are a teacher's or a reference's."""
+        return next((call for call in self.calls if call.with_grad), None) or next(
+            iter(self.calls), None
+        )
+
+    @property
+    def scores(self) -> torch.Tensor | None:
+        return scores_of(self.call.output) if self.call else None
+
+
+class Live:
+    """A trainer at the moment of its first step: wrapped, patched and with its callbacks begun."""
+
+    def __init__(self, trainer: Any, wrapped: Any, step: Callable[..., Any]) -> None:
+        self.trainer, self.model = trainer, trainer.model
+        self._wrapped, self._step = wrapped, step
+        self.last: Pass | None = None
+        """The latest pass, also where it raised."""
+
+    def forward(self, batch: Any) -> Pass:
+        """Run the step up to its backward pass."""
+        return self.update([batch], backward=False)[0]
+
+    def update(self, batches: Sequence[Any], backward: bool = True) -> list[Pass]:
+        """Accumulate the gradients of one update, as the training loop would."""
+        moved = [internals.prepare_inputs(self.trainer, copied(batch)) for batch in batches]
+        extra = internals.step_arguments(self.trainer, moved)
+        return [self._one_pass(batch, extra, backward) for batch in moved]
+
+    def _one_pass(self, batch: Any, extra: tuple[Any, ...], backward: bool) -> Pass:
+        self.last = trip = Pass(columns_of(batch))
+        open_calls: list[Call] = []
+
+        def entering(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            open_calls.append(Call(args, dict(kwargs), torch.is_grad_enabled()))
+            trip.calls.append(open_calls[-1])
+
+        def leaving(_: Any, args: Any, output: Any) -> None:
+            open_calls.pop().output = output
+
+        def compute_loss(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            trip.loss = result[0] if isinstance(result, tuple) else result
+            return result
+
+        def on_backward(original: Callable[..., Any], loss: Any, /, *args: Any, **kw: Any) -> Any:
+            trip.loss = loss if trip.loss is None else trip.loss
+            if not backward:
+                raise Stop
+            return original(loss, *args, **kw)
+
+        with Patches() as patches, contextlib.suppress(Stop):
+            before = self.model.register_forward_pre_hook(entering, with_kwargs=True)
+            patches.callback(before.remove)
+            patches.callback(self.model.register_forward_hook(leaving).remove)
+            patches.around(self.trainer, "compute_loss", compute_loss)
+            patches.around(torch.autograd, "backward", on_backward)
+            self._step(self._wrapped, batch, *extra)
+        return trip
+
+    def scores(self, trip: Pass, without: Sequence[str] = ("labels",)) -> torch.Tensor | None:
+        """Return a pass's scores. Where its loss is fused, the model is asked for them anew."""
+        if trip.scores is not None or trip.call is None:
+            return trip.scores
+        inputs = {k: v for k, v in trip.call.kwargs.items() if k in trip.batch and k not in without}
+        try:
+            with torch.no_grad():
+                return scores_of(self.model(*trip.call.args, **inputs))
+        except (TypeError, ValueError, AttributeError, RuntimeError, IndexError, KeyError):
+            return None  # this model cannot run without its targets
+
+    def scores_for(self, batch: Any) -> torch.Tensor | None:
+        with seeded():
+            scores = self.scores(self.forward(batch))
+        return None if scores is None else scores.detach().float()
+
+    def silence_noise(self) -> None:
+        """Turn off dropout and its kin, while the model stays in training mode."""
+        models = [value for value in vars(self.trainer).values() if isinstance(value, torch.nn.Module)]
+        for module in {id(m): m for model in models for m in model.modules()}.values():
+            if "Dropout" in type(module).__name__ and hasattr(module, "p"):
+                module.p = 0.0  # type: ignore[assignment]
+            for owner in (module, getattr(module, "config", None)):
+                for name, value in list(getattr(owner, "__dict__", {}).items()):
+                    if type(value) in (int, float) and any(n in name for n in _NOISE_SETTINGS):
+                        vars(owner)[name] = 0.0
+                    elif name == "apply_spec_augment":
+                        vars(owner)[name] = False
+
+
+def inside_training(bench: Bench, batch: Any, work: Callable[[Live], T]) -> T | Raised:
+    """Call `work` in place of the first step of `train()`, and rewind afterwards.
+
+    Where `train()` raises before any step, which the rehearsal reports, `work` gets the trainer
+    as far as it had come.
+    """
+    split = train_split(bench)
+    outcome: list[T | Raised] = []
+    with bench.borrowed() as trainer:
+        step = trainer.training_step
+
+        def instead(wrapped: Any, *_: Any, **__: Any) -> None:
+            with seeded():
+                outcome.append(bench.attempt(lambda: work(Live(trainer, wrapped, step))))
+            raise Stop
+
+        prepare(bench, trainer)
+        script(trainer, split, [[batch]])
+        trainer.training_step = instead
+        with contextlib.suppress(Stop):
+            bench.attempt(trainer.train)
+            instead(trainer.model)
+    return outcome[0]
+
+
+def replaced(batch: Any, changes: Mapping[str, torch.Tensor]) -> Any:
+    """Return a copy of `batch` with these columns, by their dotted names."""
+    twin = copied(batch)
+    for name, values in changes.items():
+        holder, (*parents, last) = twin, [name] if name in twin else name.split(".")
+        for parent in parents:
+            holder = holder[parent if isinstance(holder, Mapping) else int(parent)]
+        holder[last if isinstance(holder, Mapping) else int(last)] = values
+    return twin

@@ -1,0 +1,89 @@
+"""Loads as many rows as the budget allows, and says how one that fails differs from the rest."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.probes import examples, inputs
+from pytest_hftrain.probes.examples import Reading
+from pytest_hftrain.probes.splits import Split
+from pytest_hftrain.probes.stored import Stored
+from pytest_hftrain.probes.survey import source_of
+from pytest_hftrain.setup.bench import Bench
+
+_COMPARED = 20
+
+
+@dataclass(frozen=True)
+class Oddity:
+    text: str
+    fix: str
+    value: str = ""
+
+
+def load(bench: Bench, split: Split) -> Reading:
+    """A table of numbers that the collator only pads has nothing to raise, beyond a missing value,
+    and the sample holds the first rows that have one.
+    """
+    first = examples.sample(bench, split)
+    stored = Stored.of(split.rows)
+    if first.is_complete or not first.examples:
+        return first
+    if stored and not inputs.has_transform(split) and set(stored.numeric) == set(split.rows.column_names):
+        if all(source_of(bench, split, name) or name.endswith("mask") or name == "token_type_ids" for name in first.examples[0].columns):
+            whole = copy.copy(first)
+            whole.examined = first.examined if first.failures else len(split)
+            return whole
+    return examples.sweep(bench, split)
+
+
+def oddity(bench: Bench, reading: Reading) -> Oddity | None:
+    split = reading.split
+    odd = _raw(bench, split, reading.failures[0].row)
+    usual = [_raw(bench, split, found.row) for found in reading.examples[:_COMPARED]]
+    for name, value in odd.items():
+        others = {_kind(row[name]) for row in usual if name in row}
+        if not others or _kind(value) in others:
+            continue
+        text = f"its column {name!r} is {_kind(value)}, where other rows have {min(others)}"
+        if _kind(value) in ("None", "NaN"):
+            fix = f"dataset.filter(lambda value: value is not None, input_columns={name!r})"
+            return Oddity(text, f"fill in the missing value, or drop such rows: {fix}")
+        if mode := next((row[name].mode for row in usual if _is_image(row.get(name))), None):
+            return Oddity(text, f"call image.convert({mode!r}) before the processor")
+        return Oddity(text, f"give {name!r} one type and shape in every row", repr(value)[:200])
+    if usual and (absent := [name for name in usual[0] if odd and name not in odd]):
+        return Oddity(f"it has no column {absent[0]!r}", "give every row the same columns")
+    return None
+
+
+def _raw(bench: Bench, split: Split, number: int) -> Mapping[str, Any]:
+    """Return a row from before any transform, where the data keeps such rows."""
+    data = split.rows.with_format(None) if Stored.of(split.rows) else split.rows
+    row = bench.attempt(lambda: data[number])
+    return row if isinstance(row, Mapping) and not isinstance(row, Raised) else {}
+
+
+def _is_image(value: Any) -> bool:
+    return hasattr(value, "getbands")
+
+
+def _kind(value: Any) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return "None" if value is None else "NaN"
+    if _is_image(value):
+        return f"an image of mode {value.mode}"
+    if isinstance(value, str | list) and not value:
+        return f"an empty {type(value).__name__}"
+    if isinstance(value, list) and None in value:
+        return "a list that holds None"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {_kind(part)}" for key, part in value.items()) + "}"
+    if hasattr(value, "shape"):
+        return f"an array of {len(value.shape)} dimensions"
+    return f"a {type(value).__name__}"

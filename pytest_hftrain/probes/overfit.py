@@ -1,0 +1,162 @@
+"""Tries to learn one batch through the trainer's own step, and stops once the answer is known."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pytest_hftrain.core.finding import CannotJudge, Raised
+from pytest_hftrain.probes import picks, trace
+from pytest_hftrain.probes.live import Live, Pass, inside_training
+from pytest_hftrain.setup.bench import Bench, probe, seeded
+from pytest_hftrain.tasks.task import Rollouts, Task
+
+_WIDTH = 32
+_LARGEST_CONTROL = 400_000_000
+# Without an accuracy to go by, the batch counts as learned when this share of the loss is gone.
+ENOUGH_DROP = 0.9
+
+
+@dataclass
+class Attempt:
+    rows: int
+    unfrozen: bool
+    losses: list[float] = field(default_factory=list)
+    accuracy: float | None = None
+    """The best that was reached; None where the task has none."""
+    fitted: bool = False
+    raised: Raised | None = None
+
+    @property
+    def steps(self) -> int:
+        return max(len(self.losses) - 1, 0)
+
+    @property
+    def drop(self) -> float:
+        """The share of the first loss that is gone."""
+        if not self.losses or not self.losses[0]:
+            return 0.0
+        return (self.losses[0] - min(self.losses)) / abs(self.losses[0])
+
+
+@probe("overfitting one batch")
+def attempts(bench: Bench) -> list[Attempt]:
+    """Try the trainable weights; then every weight, and fewer rows, as controls."""
+    task = trace.task(bench)
+    if isinstance(task, Rollouts):
+        raise CannotJudge("The trainer generates its own batches, so there is none to hold fixed.")
+    count = picks.row_count(bench)
+    if not task.predicts_tokens and not task.compares_pairs and trace.trace(bench).may_shrink:
+        count = max(count, _affordable_batch(bench))
+    floats = [p for p in bench.trainer.model.parameters() if p.is_floating_point()]
+    has_frozen = any(not p.requires_grad for p in floats)
+    ladder = [(count, False)]
+    if has_frozen and sum(p.numel() for p in floats) <= _LARGEST_CONTROL:
+        ladder.append((count, True))
+    fewer = 1 if task.predicts_tokens or task.per_token else 2
+    if fewer < count and trace.trace(bench).may_shrink:
+        ladder.append((fewer, ladder[-1][1]))
+    made: list[Attempt] = []
+    for rows, unfrozen in ladder:
+        batch = picks.batch_of(bench, picks.rows(bench, rows), _WIDTH)
+        made.append(attempt := Attempt(rows, unfrozen))
+        attempt.raised = inside_training(bench, batch, functools.partial(_fit, bench, task, batch, attempt))
+        if attempt.fitted or attempt.raised:
+            break
+    return made
+
+
+def _affordable_batch(bench: Bench) -> int:
+    """One row a batch shows nothing, so take more if the collator can join them."""
+    try:
+        picks.batch_of(bench, picks.rows(bench, 4), _WIDTH)
+    except CannotJudge:
+        return 1
+    return 4 if picks.row_count(bench) > 1 else 1
+
+
+class _Learner:
+    """Adam on float32 copies, at a rate that rises while the loss falls and halves when it does not.
+
+    No one rate suits both a pretrained model and a small random one, and the configured rate is
+    meant for thousands of steps. Each weight starts at a rate that is inverse to its fan-in.
+    """
+
+    def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
+        self._parameters = parameters
+        self._masters = [p.data if p.dtype == torch.float32 else p.data.float() for p in parameters]
+        widths = sorted(p[0].numel() for p in parameters if p.ndim > 1) or [64]
+        usual = max(widths[len(widths) // 2], 32)
+        groups: dict[float, list[torch.Tensor]] = {}
+        for master in self._masters:
+            fan_in = max(master[0].numel(), 32) if master.ndim > 1 else usual
+            groups.setdefault(0.05 / fan_in, []).append(master)
+        self._rates = list(groups)
+        self._adam = torch.optim.Adam(
+            [{"params": group, "lr": rate} for rate, group in groups.items()],
+            betas=(0.8, 0.9),
+            eps=1e-10,
+            fused=all(master.device.type in ("cpu", "cuda") and master.is_contiguous() for master in self._masters),
+        )
+        self._boost, self._last_loss = 1.0, math.inf
+
+    def step(self, loss: float) -> None:
+        self._boost = min(self._boost * 1.25, 60) if loss < self._last_loss else self._boost / 2
+        self._last_loss = loss
+        for group, rate in zip(self._adam.param_groups, self._rates, strict=True):
+            group["lr"] = rate * self._boost
+        for parameter, master in zip(self._parameters, self._masters, strict=True):
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is not None:
+                gradient = gradient.to_dense().float().contiguous().nan_to_num_(0, 0, 0)
+            master.grad = gradient
+        self._adam.step()
+        for parameter, master in zip(self._parameters, self._masters, strict=True):
+            master.grad = None
+            if parameter.dtype != torch.float32:
+                parameter.data.copy_(master)
+
+
+def _fit(bench: Bench, task: Task, batch: Any, attempt: Attempt, live: Live) -> None:
+    live.silence_noise()
+    thawed = [p for p in live.model.parameters() if p.is_floating_point() and not p.requires_grad]
+    thawed = thawed if attempt.unfrozen else []
+    originals = [parameter.data for parameter in thawed]
+    for parameter in thawed:
+        parameter.data = parameter.data.clone()
+        parameter.requires_grad_(True)
+    try:
+        learner = _Learner([p for p in live.model.parameters() if p.requires_grad])
+        for step in range(bench.settings.overfit_steps + 1):
+            with seeded():  # what noise is left is then the same at every step
+                trip = live.update([batch])[0]
+            attempt.losses.append(trip.loss.detach().float().mean().item())
+            if not math.isfinite(attempt.losses[-1]):
+                attempt.losses.pop()
+                break
+            if _is_fitted(bench, task, live, trip, attempt):
+                attempt.fitted = True
+                break
+            bench.progress(f"overfitting one batch, step {step + 1}, loss {attempt.losses[-1]:.3g}")
+            learner.step(attempt.losses[-1])
+    finally:
+        for parameter, original in zip(thawed, originals, strict=True):
+            parameter.data = original
+
+
+def _is_fitted(bench: Bench, task: Task, live: Live, trip: Pass, attempt: Attempt) -> bool:
+    measurable = bool(task.targets) or (task.compares_pairs and trip.scores is not None)
+    if measurable and trip.scores is None and attempt.steps % 3:
+        return False  # a fused loss: scores cost a pass of their own
+    scores = live.scores(trip) if measurable else None
+    accuracy = None if scores is None else task.accuracy(scores.detach(), trip.batch)
+    if accuracy is None:
+        return attempt.drop >= ENOUGH_DROP
+    attempt.accuracy = max(accuracy, attempt.accuracy or 0.0)
+    # A few rows can be right by luck, and that shows nothing until the loss has moved too.
+    learned = attempt.steps > 0 and attempt.losses[-1] < attempt.losses[0]
+    return accuracy >= bench.settings.overfit_accuracy and learned

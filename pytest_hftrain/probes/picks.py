@@ -1,0 +1,85 @@
+"""Chooses few, short and telling rows for the probes that run the model."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from pytest_hftrain.core.finding import CannotJudge, Raised
+from pytest_hftrain.probes import examples, trace
+from pytest_hftrain.probes.batches import columns_of, cropped
+from pytest_hftrain.probes.examples import Example
+from pytest_hftrain.probes.sequences import sequences_of
+from pytest_hftrain.probes.splits import Split, train_split
+from pytest_hftrain.setup.bench import Bench, probe
+from pytest_hftrain.tasks.task import Task
+
+WIDTH = 48
+
+
+@probe("choosing rows")
+def telling_rows(bench: Bench, split: Split) -> list[int]:
+    """Order the sample: short rows that have targets and differ, with the classes taking turns."""
+    task = trace.task(bench)
+    found = examples.by_size(bench, split)
+    found = found[len(found) // 10 :] + found[: len(found) // 10]
+    distinct = list({_inputs_key(e, task): e for e in reversed(found)}.values())[::-1]
+    useful = [example for example in distinct if _has_targets(example, task)] or distinct
+    groups: dict[bytes, list[int]] = {}
+    for example in useful:
+        per_row = task.targets in example.columns and not (task.per_token or task.predicts_tokens)
+        label = example.columns[task.targets or ""].tobytes() if per_row else b""
+        groups.setdefault(label, []).append(example.row)
+    turns = itertools.chain.from_iterable(itertools.zip_longest(*groups.values()))
+    return [row for row in turns if row is not None]
+
+
+def _inputs_key(example: Example, task: Task) -> bytes:
+    inputs = [name for name in example.columns if name not in task.target_columns]
+    parts = (example.digests.get(name) or example.columns[name].tobytes() for name in inputs)
+    return b"|".join(parts) or str(example.row).encode()
+
+
+def _has_targets(example: Example, task: Task) -> bool:
+    return not task.targets or any(t.supervised.any() for t in sequences_of(example, task))
+
+
+def row_count(bench: Bench, wanted: int | None = None) -> int:
+    """Return how many rows a probe's batch has. Scores as wide as a vocabulary are dear."""
+    traced, configured = trace.trace(bench), train_split(bench).batch_size
+    if not traced.may_shrink:
+        return configured
+    dear = traced.task.predicts_tokens or traced.task.compares_pairs
+    return min(configured, wanted or (2 if dear else 4))
+
+
+def rows(bench: Bench, count: int, skip: int = 0) -> list[int]:
+    ordered = telling_rows(bench, train_split(bench))
+    return list(itertools.islice(itertools.cycle(ordered), skip, skip + count))
+
+
+def batch_of(bench: Bench, numbers: list[int], width: int | None = WIDTH) -> Any:
+    """Collate training rows, cropped where that leaves them distinct and with targets."""
+    traced, split = trace.trace(bench), train_split(bench)
+    for _ in range(8):  # random masking can leave a few short rows without a target
+        batch = bench.attempt(lambda: split.batch(numbers))
+        if isinstance(batch, Raised):
+            raise CannotJudge(f"Rows {numbers} do not batch together.", "collator_pads")
+        if _telling(batch, traced.task)[1]:
+            break
+    if width is None or not traced.may_crop:
+        return batch
+    short = cropped(batch, width, trace.has_decoder(bench.trainer.model))
+    kept = _telling(short, traced.task)
+    return short if kept[1] and (traced.task.per_token or kept == _telling(batch, traced.task)) else batch
+
+
+def _telling(batch: Any, task: Task) -> tuple[int, bool]:
+    """Return the count of distinct rows, and whether anything is supervised."""
+    columns = columns_of(batch)
+    distinct = len(columns[task.tokens].unique(dim=0)) if task.tokens in columns else 0
+    targets = columns.get(task.targets or "")
+    if targets is None or not task.picks_class:
+        return distinct, True
+    counted = targets[..., task.shift :] if task.shift else targets
+    return distinct, bool(((counted >= 0) & (counted != task.ignore)).any())

@@ -1,0 +1,247 @@
+"""Finds the rows whose ids, lengths or labels do not fit the model, and proves it on the model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.probes import examples, trace
+from pytest_hftrain.probes.batches import cropped
+from pytest_hftrain.probes.guard import KernelGuard
+from pytest_hftrain.probes.live import Live, inside_training
+from pytest_hftrain.probes.ragged import Array, Ragged
+from pytest_hftrain.probes.splits import Split, usable_splits
+from pytest_hftrain.probes.survey import Hits, Rule, survey
+from pytest_hftrain.probes.wiring import Head, Positions
+from pytest_hftrain.setup.bench import Bench, probe
+from pytest_hftrain.tasks.task import IGNORE, MultiLabel, Span
+
+_DECLARED = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
+_LONGEST_TRIAL = 8192
+
+
+@dataclass
+class Scan:
+    """One rule over one column of every split."""
+
+    column: str
+    hits: list[Hits] = field(default_factory=list)
+    padded: tuple[Split, list[int], Array] | None = None
+    """A batch whose rows are sound alone, and whose padding breaks the rule."""
+
+    @property
+    def broken(self) -> list[Hits]:
+        return [hits for hits in self.hits if hits]
+
+    def __bool__(self) -> bool:
+        return bool(self.broken or self.padded)
+
+    @property
+    def values(self) -> Array:
+        """What the first offender holds."""
+        return self.padded[2] if self.padded else self.broken[0].values[0]
+
+
+def scan(bench: Bench, columns: Sequence[str], rule: Rule, padding: bool = False) -> Scan:
+    found = Scan(columns[0])
+    for split in usable_splits(bench):
+        if any(columns[0] in e.columns for e in examples.sample(bench, split).examples):
+            found.hits.append(survey(bench, split, columns, rule))
+    for hits in found.hits if padding and not found else ():
+        mixed = examples.mixed_rows(bench, hits.split)
+        if mixed and rule(*(Ragged.of([mixed.columns[name]]) for name in columns)).any():
+            ends = examples.by_size(bench, hits.split)
+            found.padded = (hits.split, [ends[0].row, ends[-1].row], mixed.columns[columns[0]])
+            break
+    return found
+
+
+@probe("reading the ids of every row")
+def outside(bench: Bench, column: str, limit: float, allowed: int | None = None) -> Scan:
+    """Scan for values that are neither from 0 to below `limit`, nor `allowed`."""
+    return scan(bench, [column], lambda values: values.outside(limit, allowed), padding=True)
+
+
+def breaks_the_model(bench: Bench, found: Scan, width: int | None = None) -> bool:
+    """Run the first offender behind the guard: the model may remap, clamp or cut it."""
+    first = found.padded or (found.broken[0].split, found.broken[0].rows[:1])
+    return _raises(bench, first[0], tuple(first[1]), width)
+
+
+@probe("trying a suspect row on the model")
+def _raises(bench: Bench, split: Split, rows: tuple[int, ...], width: int | None) -> bool:
+    count = len(rows) if trace.trace(bench).may_shrink else split.batch_size
+    batch = bench.attempt(lambda: split.batch((rows * count)[:count]))
+    if isinstance(batch, Raised):
+        return True
+    if width and trace.trace(bench).may_crop:
+        batch = cropped(batch, width, trace.has_decoder(bench.trainer.model))
+
+    def run(live: Live) -> None:
+        with KernelGuard():
+            live.forward(batch)
+
+    return inside_training(bench, batch, run) is not None
+
+
+def heads(bench: Bench) -> list[Head]:
+    """Return each target column that picks a class, with the number that there are to pick."""
+    traced = trace.trace(bench)
+    task = traced.task
+    if isinstance(task, Span):
+        return []
+    found = [head for head in traced.heads if head.column != task.tokens]
+    indexes = task.picks_class or task.predicts_tokens
+    if task.targets and task.classes and indexes and task.targets not in {h.column for h in found}:
+        found.append(Head(task.targets, task.classes, IGNORE))
+    return found
+
+
+@probe("reading the spans of every row")
+def stray_spans(bench: Bench, ignore: int | None) -> Scan | None:
+    task = trace.task(bench)
+    if not isinstance(task, Span) or task.tokens is None:
+        return None
+
+    def rule(starts: Ragged, ends: Ragged, tokens: Ragged) -> Array:
+        start, end = (side.values[side.offsets[:-1]].astype(np.int64) for side in (starts, ends))
+        unused = np.isin(start, [IGNORE, ignore or IGNORE]) | np.isin(end, [ignore or IGNORE])
+        flags: Array = ~unused & ((start < 0) | (end < start) | (end >= tokens.widths))
+        return flags
+
+    return scan(bench, [*task.target_columns, task.tokens], rule)
+
+
+@probe("reading the labels of every row")
+def stray_probabilities(bench: Bench) -> Scan | None:
+    task = trace.task(bench)
+    if not isinstance(task, MultiLabel) or task.targets is None:
+        return None
+
+    def rule(labels: Ragged) -> Array:
+        return labels.outside(1 + 1e-6) | (np.diff(labels.offsets) != task.classes)
+
+    return scan(bench, [task.targets], rule)
+
+
+def rewards_negative(bench: Bench, found: Scan) -> bool:
+    """Whether a negative label reaches the cross-entropy: a loss of the user's may mask it."""
+    hits = found.broken[0]
+    batch = hits.split.batch(hits.rows[:1] * hits.split.batch_size)
+
+    def run(live: Live) -> bool:
+        with KernelGuard(forgiving=True) as guard:
+            live.forward(batch)
+        return guard.averages_negative_targets
+
+    return inside_training(bench, batch, run) is not False
+
+
+@dataclass(frozen=True)
+class Limit:
+    column: str
+    tokens: int
+    table: Positions | None = None
+    setting: str | None = None
+    """The key of the config that states it."""
+    stated: int | None = None
+
+
+@dataclass(frozen=True)
+class Lengths:
+    limit: Limit | None
+    column: str
+    longest: int
+    scan: Scan
+    crashes: bool = False
+
+
+@probe("reading the length of every row")
+def lengths(bench: Bench) -> list[Lengths]:
+    traced = trace.trace(bench)
+    limits = {limit.column: limit for limit in sorted(_limits(bench), key=lambda x: -x.tokens)}
+    columns = dict.fromkeys(filter(None, [traced.task.tokens, *limits]))
+    return [_measure(bench, column, limits.get(column)) for column in columns]
+
+
+def _limits(bench: Bench) -> Iterator[Limit]:
+    traced = trace.trace(bench)
+    config = getattr(bench.trainer.model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    for table in traced.positions:
+        offsets = range(table.limit, table.rows + 1)
+        keys = ("n_positions", *_DECLARED, "max_target_positions")
+        setting = next((key for key in keys if getattr(config, key, None) in offsets), None)
+        yield Limit(table.column, table.limit, table, setting, getattr(config, setting or "", None))
+    task = traced.task
+    sides: list[tuple[str | None, Sequence[str]]] = [(task.tokens, _DECLARED)]
+    if task.writes_text and not task.per_token:
+        sides.append((task.targets, ("max_target_positions", *_DECLARED)))
+    for column, keys_for_side in sides:
+        if column and column not in {table.column for table in traced.positions}:
+            stated = [key for key in keys_for_side if _is_limit(getattr(config, key, None))]
+            for key in stated[:1]:
+                yield Limit(column, getattr(config, key), None, key, getattr(config, key))
+
+
+def _is_limit(value: Any) -> bool:
+    return isinstance(value, int) and value > 0
+
+
+def _measure(bench: Bench, column: str, limit: Limit | None) -> Lengths:
+    widths = [
+        (found.shapes[column][-1], found.row, split)
+        for split in usable_splits(bench)
+        for found in examples.sample(bench, split).examples
+        if column in found.shapes
+    ]
+    seen = [max(width for width, _, _ in widths)]
+
+    def longer_than(most: float, tokens: Ragged) -> Array:
+        seen.append(int(tokens.widths.max()))
+        return tokens.widths > most
+
+    if limit is None:
+        limit = _limit_by_trial(bench, column, *max(widths, key=lambda entry: entry[0]))
+    most = limit.tokens if limit else np.inf
+    found = scan(bench, [column], functools.partial(longer_than, most))
+    if not found or limit is None:
+        return Lengths(limit, column, min(max(seen), int(min(most, max(seen)))), found)
+    # Padding takes no position in some models, so the fullest row is tried as well as the first.
+    crashes = limit.tokens <= _LONGEST_TRIAL or limit.table is not None
+    crashes = crashes and (
+        breaks_the_model(bench, found, limit.tokens + 1)
+        or _fullest_breaks(bench, column, limit, found)
+    )
+    return Lengths(limit, column, max(seen), found, crashes)
+
+
+def _fullest_breaks(bench: Bench, column: str, limit: Limit, found: Scan) -> bool:
+    mask = trace.task(bench).mask
+    if limit.table is None or mask is None or column != trace.task(bench).tokens:
+        return False
+    full = scan(bench, [mask], lambda real: real.count(real.values != 0) > limit.tokens)
+    if not full or not breaks_the_model(bench, full):
+        return False
+    found.hits = full.hits
+    return True
+
+
+def _limit_by_trial(bench: Bench, column: str, width: int, row: int, split: Split) -> Limit | None:
+    """For a model that states no limit: if its longest row raises, find where that begins."""
+    traced = trace.trace(bench)
+    states_limits = hasattr(getattr(bench.trainer.model, "config", None), "model_type")
+    if states_limits or traced.raised or not traced.may_crop or width > _LONGEST_TRIAL:
+        return None
+    fits, fails = min(trace.WIDTH, width), width
+    if not _raises(bench, split, (row,), None) or _raises(bench, split, (row,), fits):
+        return None
+    while fails - fits > 1:
+        middle = (fits + fails) // 2
+        fits, fails = (fits, middle) if _raises(bench, split, (row,), middle) else (middle, fails)
+    return Limit(column, fits)

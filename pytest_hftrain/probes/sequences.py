@@ -1,0 +1,75 @@
+"""The sampled rows as sequences of tokens, with what is attended and what is supervised."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_hftrain.probes import examples, trace
+from pytest_hftrain.probes.examples import Example
+from pytest_hftrain.probes.ragged import Array
+from pytest_hftrain.probes.splits import Split, train_split
+from pytest_hftrain.setup.bench import Bench, probe
+from pytest_hftrain.tasks.task import IGNORE, Pairs, Task
+
+
+@dataclass(frozen=True)
+class Tokens:
+    row: int
+    ids: Array
+    real: Array
+    """Where the attention mask is on, or everywhere without one."""
+    labels: Array
+    """One for each id where the task has one for each; else the row's own, flat."""
+    supervised: Array
+    """Which of the labels the loss counts."""
+
+    @property
+    def targets(self) -> Array:
+        found: Array = self.labels[self.supervised]
+        return found
+
+
+def sequences_of(found: Example, task: Task) -> Iterator[Tokens]:
+    """Yield a row's sequences: one, the two of a pair, or one for each choice."""
+    empty = np.zeros((1, 0), np.int64)
+    ids = _as_rows(found.columns.get(task.tokens or "", empty))
+    mask = _as_rows(found.columns.get(task.mask or "", np.ones_like(ids)))
+    mask = mask if mask.shape == ids.shape else np.ones_like(ids)
+    if isinstance(task, Pairs) and task.answers in found.columns:
+        labels = np.where(_as_rows(found.columns[task.answers]) != 0, ids, IGNORE)
+    else:
+        labels = _as_rows(found.columns.get(task.targets or "", empty))
+    for index in range(len(ids)):
+        own = labels[index] if len(labels) == len(ids) else labels.ravel()
+        supervised = (own != IGNORE) & (own != task.ignore)
+        supervised[: task.shift] = False
+        yield Tokens(found.row, ids[index], mask[index] != 0, own, supervised)
+
+
+def _as_rows(values: Array) -> Array:
+    return values.reshape(-1, values.shape[-1]) if values.ndim > 1 and values.size else values.reshape(1, -1)
+
+
+@probe("laying out the sampled rows")
+def sampled(bench: Bench, split: Split) -> list[Tokens]:
+    task = trace.task(bench)
+    found = sorted(examples.sample(bench, split).examples, key=lambda example: example.row)
+    return [tokens for example in found for tokens in sequences_of(example, task)]
+
+
+def are_blocks(sequences: list[Tokens]) -> bool:
+    """Whether the rows are a running text cut to one length, which no row is meant to end."""
+    lengths = [int(tokens.real.sum()) for tokens in sequences]
+    whole = [t.supervised.sum() >= 0.8 * (n - 1) for t, n in zip(sequences, lengths, strict=True)]
+    full = np.mean(np.equal(lengths, max(lengths)))
+    return bool(np.mean(whole) >= 0.9 and (full >= 0.9 or sum(n != max(lengths) for n in lengths) == 1))
+
+
+def masked_before_collator(bench: Bench, tokens: Tokens) -> bool:
+    """Whether the row came to the collator with the labels that it has now."""
+    loaded = examples.sampled_row(bench, train_split(bench), tokens.row).loaded
+    given = loaded.get(trace.task(bench).targets or "")
+    return given is not None and int((given != IGNORE).sum()) == int((tokens.labels != IGNORE).sum())

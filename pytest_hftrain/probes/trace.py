@@ -1,0 +1,193 @@
+"""Follows one small batch through the model, to learn the task and the limits of the real modules."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import UserDict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pytest_hftrain.core.finding import CannotJudge, Raised
+from pytest_hftrain.probes import examples, wiring
+from pytest_hftrain.probes.batches import columns_of, cropped
+from pytest_hftrain.probes.guard import KernelGuard
+from pytest_hftrain.probes.live import Live, Pass, inside_training, replaced
+from pytest_hftrain.probes.splits import train_split
+from pytest_hftrain.setup.bench import Bench, probe
+from pytest_hftrain.setup.patches import Patches
+from pytest_hftrain.tasks.detect import Observation, detect
+from pytest_hftrain.tasks.task import Rollouts, Task
+
+WIDTH = 24
+
+
+@dataclass
+class Trace:
+    task: Task = field(default_factory=Task)
+    tables: list[wiring.Table] = field(default_factory=list)
+    positions: list[wiring.Positions] = field(default_factory=list)
+    heads: list[wiring.Head] = field(default_factory=list)
+    batch_keys: list[str] = field(default_factory=list)
+    received: list[str] | None = None
+    """The batch's columns that the model was called with; None if it was not called."""
+    output_keys: list[str] = field(default_factory=list)
+    asked_in_vain: list[str] = field(default_factory=list)
+    """Keys that the loss looked for in the batch, and did not find."""
+    trainable: set[str] | None = None
+    """The parameters that train at the first step, after callbacks have had their say."""
+    called: set[str] = field(default_factory=set)
+    """The modules that ran."""
+    may_crop: bool = True
+    may_shrink: bool = True
+    """Whether the step takes fewer rows than the configured batch."""
+    raised: Raised | None = None
+
+
+def has_decoder(model: Any) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+@probe("tracing one batch through the model")
+def trace(bench: Bench) -> Trace:
+    split = train_split(bench)
+    found = examples.by_size(bench, split)
+    if not found:
+        raise CannotJudge("No training row gets through the collator.", "collator_pads")
+    # The very shortest rows are the likeliest to be degenerate.
+    row = found[len(found) // 4].row
+    neighbour = found[min(len(found) // 4 + 1, len(found) - 1)].row
+    few = min(2, split.batch_size)
+    failures = []
+    for count, crop in dict.fromkeys([(few, True), (few, False), (split.batch_size, False)]):
+        rows = ([row, neighbour] * count)[:count]
+        batch = bench.attempt(functools.partial(split.batch, rows))
+        if isinstance(batch, Raised):
+            batch = bench.attempt(functools.partial(split.batch, [row] * count))
+        if isinstance(batch, Raised):
+            continue
+        if not columns_of(batch) and not isinstance(batch, Mapping):
+            return Trace(Rollouts(), may_crop=False, may_shrink=False)
+        batch = cropped(batch, WIDTH, has_decoder(bench.trainer.model)) if crop else batch
+        result = Trace(may_crop=crop, may_shrink=count == few)
+        outcome = inside_training(bench, batch, functools.partial(_follow, bench, batch, count, result))
+        result.raised = result.raised or outcome
+        if result.raised is None:
+            return result
+        failures.append(result)
+    if not failures:
+        raise CannotJudge("No training rows can be batched together.", "collator_pads")
+    failures[0].raised = failures[-1].raised
+    return failures[0]
+
+
+def task(bench: Bench) -> Task:
+    return trace(bench).task
+
+
+def _follow(bench: Bench, batch: Any, row_count: int, result: Trace, live: Live) -> None:
+    live.silence_noise()
+    result.trainable = {name for name, p in live.model.named_parameters() if p.requires_grad}
+    with KernelGuard(forgiving=True) as guard:
+        with _noting_calls(live.model, result.called), _noting_misses(live, result.asked_in_vain):
+            outcome = bench.attempt(lambda: live.forward(batch))
+        trip = live.last
+        assert trip is not None
+        scores = live.scores(trip, [*live.trainer.label_names, "labels"])
+    result.raised = outcome if isinstance(outcome, Raised) else None
+    result.batch_keys = list(batch) if isinstance(batch, Mapping) else []
+    if trip.call:
+        given = {t.data_ptr() for t in columns_of([trip.call.args, trip.call.kwargs]).values()}
+        result.received = [name for name, t in trip.batch.items() if t.data_ptr() in given]
+        result.output_keys = list(trip.call.output) if isinstance(trip.call.output, Mapping) else []
+    result.tables, result.positions = wiring.tables(live.model, trip.batch, guard.lookups)
+    result.heads = wiring.heads(trip.batch, guard.class_losses)
+    fed = [table for table in result.tables if table.column and not table.is_shifted]
+    words = max(fed, key=lambda table: (table.rows, "decoder" not in str(table.column)), default=None)
+    tokens = words.column if words else "input_ids" if "input_ids" in trip.batch else None
+    names = [*live.trainer.label_names, "labels", *(head.column for head in result.heads), "label"]
+    ignores = [head.ignore for head in result.heads]
+    result.task = detect(
+        Observation(
+            row_count=row_count,
+            batch=trip.batch,
+            scores=scores,
+            tokens=tokens,
+            vocabulary=words.rows if words else None,
+            target_names=sorted(names, key=lambda name: name != "labels"),
+            loss_functions=guard.loss_functions,
+            ignore=guard.blank if guard.blank is not None else next(iter(ignores), -100),
+            has_decoder=has_decoder(live.model),
+            rewarded=_rewarded(trip),
+            is_causal=lambda: _is_causal(live, batch, tokens),
+        )
+    )
+
+
+def _noting_calls(model: Any, called: set[str]) -> Patches:
+    names = {id(module): name for name, module in model.named_modules()}
+
+    def note(module: Any, _: Any) -> None:
+        called.add(names.get(id(module), ""))
+
+    patches = Patches()
+    patches.callback(torch.nn.modules.module.register_module_forward_pre_hook(note).remove)
+    return patches
+
+
+def _noting_misses(live: Live, misses: list[str]) -> Patches:
+    class Watched(dict[str, Any]):
+        def get(self, key: str, default: Any = None) -> Any:
+            return self[key] if key in self else default  # noqa: SIM401 (`in` takes the note)
+
+        def pop(self, key: str, *default: Any) -> Any:
+            return super().pop(key) if key in self else super().pop(key, *default)
+
+        def __contains__(self, key: object) -> bool:
+            if not super().__contains__(key) and key not in misses:
+                misses.append(str(key))
+            return super().__contains__(key)
+
+    def watched(original: Any, model: Any, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(inputs) is dict:
+            inputs = Watched(inputs)
+        elif isinstance(inputs, UserDict):  # a BatchEncoding, whose attributes the loss may use
+            inputs.data = Watched(inputs.data)
+        return original(model, inputs, *args, **kwargs)
+
+    patches = Patches()
+    patches.around(live.trainer, "compute_loss", watched)
+    return patches
+
+
+def _rewarded(trip: Pass) -> torch.Tensor | None:
+    """The loss's slope is negative only at the class that it takes for the target."""
+    scores, loss = trip.scores, trip.loss
+    if scores is None or not scores.requires_grad or not getattr(loss, "requires_grad", False):
+        return None
+    with contextlib.suppress(RuntimeError):
+        (slope,) = torch.autograd.grad(loss.sum(), scores)
+        lowest, classes = slope.min(-1)
+        return classes.masked_fill(~(lowest < 0), -1)
+    return None
+
+
+def _is_causal(live: Live, batch: Any, tokens: str | None) -> bool:
+    """Change the last tokens of every row, and see whether the first scores notice."""
+    if tokens is None:
+        return False
+    ids = columns_of(batch)[tokens]
+    kept = (ids.shape[1] + 1) // 2
+    other = torch.cat([ids[:, :kept], (ids[:, kept:] + 1) % max(int(ids.max()), 2)], 1)
+    try:
+        with KernelGuard(forgiving=True):
+            first, second = live.scores_for(batch), live.scores_for(replaced(batch, {tokens: other}))
+    except (TypeError, ValueError, RuntimeError, IndexError, KeyError):
+        return bool(getattr(live.model, "can_generate", bool)())
+    assert first is not None and second is not None
+    change = (first - second)[:, -ids.shape[1] :].abs().nan_to_num()
+    early, late = change[:, :kept].median(), change[:, kept:].mean() if kept < ids.shape[1] else 0
+    return bool(early <= 1e-5 * late)

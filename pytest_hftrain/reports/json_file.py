@@ -1,0 +1,40 @@
+"""The JSON report. Its keys are described in docs/reports.md."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pytest_hftrain.core.finding import Verdict
+from pytest_hftrain.reports.run import Run
+
+FORMAT = 1
+
+
+def write(run: Run, path: Path) -> None:
+    setups = [
+        {
+            "name": setup.name,
+            "target": setup.target,
+            **setup.identity,
+            "substitutions": setup.substitutions,
+            "checks": [_check(verdict) for verdict in run.verdicts_of(setup)],
+        }
+        for setup in run.setups.values()
+    ]
+    report = {"format": FORMAT, "partial": run.is_partial, "environment": run.environment, "setups": setups}
+    path.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n", "utf-8")
+
+
+def _check(verdict: Verdict) -> dict[str, Any]:
+    finding = verdict.finding
+    return {
+        "name": verdict.check,
+        "outcome": finding.outcome.value,
+        "message": finding.message,
+        "seconds": round(verdict.seconds, 4),
+        "measured": finding.to_json()["measured"],
+        "blocked_by": finding.blocked_by or None,
+        "accept_is_stale": verdict.accept_is_stale,
+    }

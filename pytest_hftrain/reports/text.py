@@ -1,0 +1,73 @@
+"""Findings and summaries as plain text."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pytest_hftrain.core.finding import Outcome, Verdict
+from pytest_hftrain.core.words import counted, printable
+from pytest_hftrain.reports.run import Run, SetupResult
+
+
+def finding(verdict: Verdict, rerun: Sequence[str]) -> str:
+    """What broke, the evidence, the user's own frames, and last a command to paste."""
+    found = verdict.finding
+    message, _, fix = found.message.partition("\n\nFix      ")
+    parts = [message]
+    if found.frames:
+        frames = (f"  {printable(str(f))}\n    {printable(f.source)}".rstrip() for f in found.frames)
+        parts.append("\n".join(frames))
+    if found.output:
+        parts.append("\n".join(f"  | {printable(line)}" for line in found.output.splitlines()))
+    words = ["pytest", *rerun, "-k", verdict.check]
+    command = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    closing = {"Fix": fix, "Seen as": found.seen_as, "Rerun": printable(command)}
+    parts.append("\n".join(f"{label:<9}{text}" for label, text in closing.items() if text))
+    return "\n\n".join(parts)
+
+
+def environment(found: Mapping[str, Any]) -> list[str]:
+    libraries = ", ".join(f"{name} {version}" for name, version in found["libraries"].items())
+    cards = ", ".join(f"{count} x {name}" for name, count in Counter(found["gpus"]).items())
+    return [f"hftrain: {libraries}", f"hftrain: {f'{cards}, driver ' + found['driver'] if cards else 'no NVIDIA GPU'}"]
+
+
+def setup_summary(run: Run, setup: SetupResult) -> Iterator[str]:
+    verdicts = run.verdicts_of(setup)
+    counts = Counter(verdict.finding.outcome for verdict in verdicts)
+    tally = ", ".join(f"{counts[outcome]} {outcome.value}" for outcome in Outcome if counts[outcome])
+    yield printable(f"{setup.name}: {tally}")
+    lines = list(_identity(setup.identity))
+    lines += [("sandbox", note) for note in setup.substitutions]
+    for verdict in verdicts:
+        if verdict.finding.outcome is Outcome.ACCEPTED:
+            lines.append(("accepted", f"{verdict.check}: {verdict.finding.evidence['accepted']}"))
+        if verdict.accept_is_stale:
+            lines.append(("stale", f"{verdict.check} no longer fails: take it out of `accept`"))
+    yield from (printable(f"  {label:<8}  {text}") for label, text in lines)
+
+
+def _identity(identity: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if not identity:
+        return
+    model = identity["model"]
+    source = f" from {model['source']}" if model["source"] else ""
+    revision = f" at revision {model['revision'][:12]}" if model["revision"] else ""
+    yield "model", f"{model['class']}{source}{revision}, on {identity['device']}"
+    for name, data in identity["data"].items():
+        rows = "a stream" if data["rows"] is None else counted(data["rows"], "row")
+        yield name, rows + (f", fingerprint {data['fingerprint']}" if data["fingerprint"] else "")
+
+
+def results(run: Run, setup: SetupResult) -> Iterator[str]:
+    """What each check that passed measured and covered, and why each that skipped did."""
+    for verdict in run.verdicts_of(setup):
+        found = verdict.finding
+        if found.outcome in (Outcome.PASSED, Outcome.SKIPPED):
+            yield f"  {found.outcome.value:<8}  {verdict.check}: {printable(found.headline)}"
+            yield from (printable(f"{'':14}{label}: {text}") for label, text in found.evidence.items())

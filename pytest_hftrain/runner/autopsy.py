@@ -1,0 +1,58 @@
+"""Makes a finding of a worker that died or ran out of time."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import signal
+from pathlib import Path
+
+from pytest_hftrain.core.finding import Finding, Frame, Outcome
+from pytest_hftrain.core.settings import Settings
+from pytest_hftrain.setup.mirror import original_path
+from pytest_hftrain.setup.sandbox import MIRROR_FOLDER, frames_for_user
+
+PACKAGE_PARENT = Path(__file__).parents[2]
+OUTPUT_FILE, STACK_FILE = "output.txt", "stack.txt"
+_LINES_OF_OUTPUT = 12
+
+
+def finding(settings: Settings, scratch: Path, doing: str, code: int | None) -> Finding:
+    """`code` is the worker's exit status, or None where it was stopped at the time limit."""
+    frames = _stack(settings, scratch)
+    evidence = {"at": str(frame) for frame in frames[-1:]}
+    outcome, fix = Outcome.FAILED, ""
+    if code is None:
+        outcome = Outcome.ERRORED
+        headline = f"Timed out after {settings.timeout:g} s while {doing}, so there is no verdict."
+        fix = "if it is slow and not stuck, raise --hftrain-timeout"
+    elif doing == "starting the worker":
+        outcome, headline = Outcome.ERRORED, "pytest-hftrain could not start its worker process."
+    elif code >= 0:
+        headline = f"The process exited with status {code} while {doing}."
+    else:
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        verb = {"SIGABRT": "aborted", "SIGSEGV": "crashed"}.get(name, "was killed")
+        headline = f"The process {verb} ({name}) while {doing}."
+        fix = "see whether memory ran out, the usual sender of this signal" * (name == "SIGKILL")
+    lines = (scratch / OUTPUT_FILE).read_text("utf-8", "replace").splitlines()
+    return Finding(outcome, headline, evidence, fix, frames=frames, output="\n".join(lines[-_LINES_OF_OUTPUT:]))
+
+
+def _stack(settings: Settings, scratch: Path) -> tuple[Frame, ...]:
+    """Read faulthandler's dump, in which the main thread comes last and innermost frames first."""
+    dump = scratch / STACK_FILE
+    main_thread = dump.read_text("utf-8", "replace").strip().split("\n\n") if dump.exists() else []
+    for block in reversed(main_thread):
+        stack = []
+        for file, line, function in re.findall(r'File "(.+)", line (\d+) in (.+)', block):
+            real = original_path(scratch / MIRROR_FOLDER, file)
+            stack.append(Frame(real, int(line), function, linecache.getline(real, int(line)).strip()))
+        if stack:
+            return frames_for_user(stack[::-1], settings.cwd)
+    return ()
+
+
+def poisons_the_process(found: Finding) -> bool:
+    """After a CUDA error every later call fails too, so the other checks need a new worker."""
+    return "CUDA error" in found.evidence.get("raised", "")

@@ -1,0 +1,154 @@
+"""Starts a worker for one setup, and outlives whatever the user's program does to it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from typing import Any
+
+import psutil
+
+from pytest_hftrain.core.finding import Finding
+from pytest_hftrain.core.settings import Settings
+from pytest_hftrain.runner import autopsy
+from pytest_hftrain.runner.scratch import make_scratch, remove_scratch
+from pytest_hftrain.setup.bench import Announce
+
+_POLL_SECONDS = 0.5
+# The worker writes its stack at the time limit; this leaves it a moment to.
+_GRACE_SECONDS = 0.5
+_START_SECONDS = 120
+# Not `-m`, which would let a file such as the user's json.py shadow what the worker imports.
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[1:]; from pytest_hftrain.runner.worker import main; main()"
+)
+
+
+class _Lost(Exception):
+    def __init__(self, timed_out: bool) -> None:
+        self.timed_out = timed_out
+
+
+class _Worker:
+    def __init__(self, settings: Settings) -> None:
+        self.scratch = make_scratch()
+        self.replies: queue.Queue[dict[str, Any]] = queue.Queue()
+        ours = str(autopsy.PACKAGE_PARENT)
+        path = [p for p in sys.path if os.path.abspath(p) != settings.cwd] + [ours]
+        with (self.scratch / autopsy.OUTPUT_FILE).open("wb") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-B", "-u", "-c", _BOOT, *path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                env={**os.environ, **settings.env},
+                start_new_session=True,  # Ctrl-C is for pytest, which then ends the worker
+            )
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        assert self.process.stdout
+        with self.process.stdout as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError):  # a start-up hook that prints
+                    self.replies.put(json.loads(line))
+
+    def send(self, **message: Any) -> None:
+        assert self.process.stdin
+        with contextlib.suppress(OSError):  # it has died, which the wait for its reply finds
+            self.process.stdin.write(json.dumps(message).encode() + b"\n")
+            self.process.stdin.flush()
+
+    def kill(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(self.process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+        if sys.platform != "win32":  # also reaches the children of a worker that has died
+            with contextlib.suppress(OSError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.wait()
+        assert self.process.stdin
+        with contextlib.suppress(OSError):
+            self.process.stdin.close()
+
+
+class RemoteRunner:
+    def __init__(self, settings: Settings, announce: Announce) -> None:
+        self._settings, self._announce = settings, announce
+        self._worker: _Worker | None = None
+        self._fatal_probes: dict[str, str] = {}
+        self._probes: list[str] = []
+        self._doing = ""
+        self._built = False
+        self.substitutions: list[str] = []
+
+    def examine(self, name: str) -> Finding:
+        self._probes, self._doing = [], "starting the worker"
+        try:
+            if self._worker is None:
+                self._start()
+            if name != "trainer_builds" and not self._built:
+                self._ask("trainer_builds")  # so that this check's time limit is its own
+            finding = self._ask(name)
+        except _Lost as lost:
+            return self._mourn(name, lost.timed_out)
+        if autopsy.poisons_the_process(finding):
+            self.close()
+        return finding
+
+    def _start(self) -> None:
+        self._worker = worker = _Worker(self._settings)
+        self._built = False
+        settings = vars(self._settings)
+        worker.send(settings=settings, scratch=str(worker.scratch), path=sys.path, fatal=self._fatal_probes)
+        self._wait_for("ready", _START_SECONDS)
+
+    def _ask(self, name: str) -> Finding:
+        assert self._worker
+        self._worker.send(check=name)
+        reply = self._wait_for("finding", self._settings.timeout + _GRACE_SECONDS)
+        self._built = True
+        self.substitutions = list(dict.fromkeys(self.substitutions + reply["substitutions"]))
+        return Finding.from_json(reply["finding"])
+
+    def _wait_for(self, key: str, seconds: float) -> dict[str, Any]:
+        assert self._worker
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                reply = self._worker.replies.get(timeout=min(left, _POLL_SECONDS))
+            except queue.Empty:
+                if self._worker.process.poll() is not None:
+                    raise _Lost(timed_out=False) from None
+            else:
+                if key in reply:
+                    return reply
+                self._probes, self._doing = reply["probes"], reply["doing"]
+            self._announce(self._probes, self._doing)
+        raise _Lost(timed_out=True)
+
+    def _mourn(self, name: str, timed_out: bool) -> Finding:
+        assert self._worker
+        self._worker.kill()
+        code = None if timed_out else self._worker.process.returncode
+        finding = autopsy.finding(self._settings, self._worker.scratch, self._doing, code)
+        self._fatal_probes |= dict.fromkeys(self._probes[-1:], name)
+        self.close()
+        return finding if self._settings.quote_rows else finding.without_quotes()
+
+    def close(self) -> None:
+        if worker := self._worker:
+            self._worker = None
+            try:
+                worker.kill()
+            finally:
+                remove_scratch(worker.scratch)

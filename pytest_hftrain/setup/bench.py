@@ -1,0 +1,145 @@
+"""One setup on the bench: its trainer, and the facts that probes have found about it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from pytest_hftrain.core.finding import CannotJudge, Raised
+from pytest_hftrain.core.settings import Settings
+from pytest_hftrain.setup.sandbox import Sandbox
+from pytest_hftrain.setup.target import build_trainer
+
+if TYPE_CHECKING:
+    from pytest_hftrain.setup.rewind import Snapshot
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Announce = Callable[[list[str], str], None]
+"""Told the probes that are running, outermost first, and in plain words what they are doing."""
+
+USER_ERRORS = (Exception, SystemExit)
+
+
+class Bench:
+    def __init__(
+        self,
+        settings: Settings,
+        sandbox: Sandbox,
+        announce: Announce = lambda probes, doing: None,
+        fatal_probes: Mapping[str, str] | None = None,
+    ) -> None:
+        self.settings, self.sandbox = settings, sandbox
+        self._announce, self._fatal_probes = announce, fatal_probes or {}
+        self._trainer: Any = None
+        self._snapshot: Snapshot | None = None
+        self._lent = False
+        self._facts: dict[tuple[Any, ...], Any] = {}
+        self._running: list[tuple[str, str]] = []
+
+    @property
+    def trainer(self) -> Any:
+        """The trainer as it was built, to be read. Whatever may change it uses `borrowed`."""
+        if self._trainer is None:
+            self.progress("running the factory")
+            self._trainer = build_trainer(
+                self.settings.target, Path(self.settings.cwd), self.sandbox
+            )
+        return self._trainer
+
+    @contextlib.contextmanager
+    def borrowed(self, replace_iterators: bool = False) -> Iterator[Any]:
+        """Lend the trainer, and afterwards rewind it or, failing that, have it built again."""
+        from pytest_hftrain.setup.rewind import Snapshot
+
+        assert not self._lent, "a probe asked for another while it had the trainer"
+        trainer = self.trainer
+        if self._snapshot is None:
+            self._snapshot = Snapshot(trainer)
+        else:
+            self._snapshot.restore_singletons()
+        self._lent = True
+        try:
+            with seeded():
+                yield trainer
+        finally:
+            self._lent = False
+            spent = replace_iterators and self._snapshot.holds_iterator
+            if spent or not self._snapshot.restore():
+                self.discard_trainer()
+
+    def discard_trainer(self) -> None:
+        self._trainer = self._snapshot = None
+
+    def attempt(self, work: Callable[[], T]) -> T | Raised:
+        """Run the user's code, and return what it raised as a fact."""
+        try:
+            return work()
+        except CannotJudge:
+            raise
+        except USER_ERRORS as error:
+            return self.sandbox.raised(error)
+
+    def progress(self, doing: str) -> None:
+        self._announce([name for name, _ in self._running], doing)
+
+    def fact(self, work: Callable[..., T], doing: str, args: tuple[Any, ...]) -> T:
+        name = f"{work.__module__.rpartition('.')[2]}.{work.__name__}"
+        if name in self._fatal_probes:
+            raise CannotJudge(f"The worker did not survive {doing}.", self._fatal_probes[name])
+        key = (name, *args)
+        if key not in self._facts:
+            self.trainer  # noqa: B018 (a rebuild is not this probe's doing)
+            self._running.append((name, doing))
+            self.progress(doing)
+            try:
+                with seeded():
+                    self._facts[key] = work(self, *args)
+            except CannotJudge as reason:
+                self._facts[key] = CannotJudge(*reason.args)
+            finally:
+                self._running.pop()
+                self.progress(self._running[-1][1] if self._running else "judging")
+        found: T = self._facts[key]
+        if isinstance(found, CannotJudge):
+            raise CannotJudge(*found.args)
+        return found
+
+
+def probe(
+    doing: str,
+) -> Callable[[Callable[Concatenate[Bench, P], T]], Callable[Concatenate[Bench, P], T]]:
+    """Mark costly work: it is announced, seeded, and done once for each set of arguments."""
+
+    def decorate(work: Callable[Concatenate[Bench, P], T]) -> Callable[Concatenate[Bench, P], T]:
+        @functools.wraps(work)
+        def once(bench: Bench, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            assert not kwargs, "probes take their arguments by position"
+            return bench.fact(work, doing, args)
+
+        return once
+
+    return decorate
+
+
+@contextlib.contextmanager
+def seeded(seed: int = 0) -> Iterator[None]:
+    """Give the block the same random numbers, whatever ran before it, and leave the caller's."""
+    import numpy as np
+    import torch
+
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=cards):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

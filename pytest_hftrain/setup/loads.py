@@ -1,0 +1,92 @@
+"""Notes which checkpoints and tokenizers the program loads."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_hftrain.setup.patches import Patches
+
+
+@dataclass(frozen=True)
+class Load:
+    model: weakref.ref[Any]
+    source: str
+    revision: str | None
+    missing: frozenset[str]
+    """Weights of the model that the checkpoint did not supply."""
+    unused: frozenset[str]
+    """Weights of the checkpoint that the model has no place for."""
+    fresh: tuple[weakref.ref[Any], ...]
+    """The parameters that are `missing`, however they have been renamed or wrapped since."""
+    vocabulary: int | None
+
+
+class Loads:
+    def __init__(self) -> None:
+        self.models: list[Load] = []
+        self.tokenizers: list[Any] = []
+        self.wrapped: list[weakref.ref[Any]] = []
+        """The models that were given to `get_peft_model`."""
+        self.prepared_after_wrapping = False
+        self.prepared_for_kbit = False
+
+    def install(self, patches: Patches) -> None:
+        patches.when_imported(
+            "transformers.modeling_utils",
+            lambda module: patches.around(module.PreTrainedModel, "from_pretrained", self._model),
+        )
+        patches.when_imported(
+            "transformers.tokenization_utils_base",
+            lambda module: patches.around(
+                module.PreTrainedTokenizerBase, "from_pretrained", self._tokenizer
+            ),
+        )
+        patches.when_imported(
+            "peft.peft_model", lambda module: patches.around(module.PeftModel, "__init__", self._wrap)
+        )
+        patches.when_imported(
+            "peft",
+            lambda module: patches.around(module, "prepare_model_for_kbit_training", self._prepare),
+        )
+
+    def within(self, model: Any) -> list[Load]:
+        """Return the loads that gave `model` or one of its parts."""
+        parts = {id(module) for module in model.modules()}
+        return [load for load in self.models if id(load.model()) in parts]
+
+    def _model(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        wants_info = kwargs.pop("output_loading_info", False)
+        loaded = original(*args, **kwargs, output_loading_info=True)
+        model, info = loaded
+        resized = [key if isinstance(key, str) else key[0] for key in info["mismatched_keys"]]
+        missing = frozenset([*info["missing_keys"], *resized])
+        source = args[1] if len(args) > 1 else kwargs.get("pretrained_model_name_or_path")
+        self.models.append(
+            Load(
+                weakref.ref(model),
+                str(source),
+                kwargs.get("revision"),
+                missing,
+                frozenset(info["unexpected_keys"]),
+                tuple(weakref.ref(p) for name, p in model.named_parameters() if name in missing),
+                getattr(model.config, "vocab_size", None),
+            )
+        )
+        return loaded if wants_info else model
+
+    def _tokenizer(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        tokenizer = original(*args, **kwargs)
+        self.tokenizers.append(tokenizer)
+        return tokenizer
+
+    def _wrap(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self.wrapped.append(weakref.ref(args[1] if len(args) > 1 else kwargs["model"]))
+        original(*args, **kwargs)
+
+    def _prepare(self, original: Callable[..., Any], /, model: Any, *args: Any, **kw: Any) -> Any:
+        self.prepared_for_kbit = True
+        self.prepared_after_wrapping = hasattr(model, "peft_config")
+        return original(model, *args, **kw)

@@ -1,0 +1,253 @@
+"""A copy-on-write view of the file system, kept in a scratch folder.
+
+The program runs in the mirror of its working folder, so relative paths read the user's files and
+write to scratch. Folders are made real and small files copied, up to a budget. The rest are links,
+and a link is replaced by the real thing just before anything writes to it or through it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_ENTRIES_UP_FRONT = 3000
+_BYTES_UP_FRONT = 64_000_000
+_LARGEST_COPY = 4_000_000
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
+_NOT_PROJECT_FOLDERS = {"__pycache__", "node_modules"}
+# Audit event: the position of the path that it changes.
+_CHANGES = {
+    "os.chmod": 0, "os.chown": 0, "os.mkdir": 0, "os.rmdir": 0, "os.truncate": 0, "os.utime": 0,
+    "shutil.rmtree": 0, "sqlite3.connect": 0,
+}  # fmt: skip
+
+
+class Mirror:
+    def __init__(self, root: Path, working_folder: Path) -> None:
+        self._root = root
+        self._prefix = str(root) + os.sep
+        self._links: dict[Path, Path] = {}
+        self._copies: dict[Path, int] = {}
+        self._bytes_left = _BYTES_UP_FRONT
+        self._lock = threading.RLock()
+        self._busy = False
+        self.cwd = self.place(working_folder)
+        self._populate(self.cwd)
+
+    def holds(self, path: str | os.PathLike[str]) -> bool:
+        return os.path.abspath(path).startswith(self._prefix)
+
+    def place(self, path: str | os.PathLike[str]) -> Path:
+        """Return the mirror of `path`, wherever on the file system that is."""
+        if self.holds(path):
+            return Path(os.path.abspath(path))
+        real = Path(path).resolve()
+        drive = self._root / (real.drive.encode().hex() or "_")
+        if not drive.exists():
+            drive.mkdir(parents=True)
+            self._fill(drive, Path(real.anchor), copy=False)
+        mirrored = drive / real.relative_to(real.anchor)
+        self._open_way_to(mirrored)
+        return mirrored
+
+    def original(self, path: str) -> str:
+        return original_path(self._root, path)
+
+    def is_unchanged(self, path: str) -> bool:
+        """Return whether a path in the mirror still holds what the user's file does."""
+        file = Path(path)
+        if file in self._copies:
+            return file.stat().st_mtime_ns == self._copies[file]
+        return any(part in self._links for part in (file, *file.parents))
+
+    def claim(self, path: Any, keep_content: bool = True) -> None:
+        """Make `path` safe to write to, if it is in the mirror."""
+        with self._examining(path) as mirrored:
+            if mirrored is None:
+                return
+            self._open_way_to(mirrored)
+            if mirrored not in self._links:
+                return
+            if self._links[mirrored].is_dir():
+                self._expand(mirrored)
+                return
+            source = self._links.pop(mirrored)
+            mirrored.unlink(missing_ok=True)
+            if keep_content and source.exists():
+                shutil.copy2(source, mirrored)
+
+    def _claim_name(self, path: Any) -> None:
+        """Make it safe to delete or replace the name `path`."""
+        with self._examining(path) as mirrored:
+            if mirrored is not None:
+                self._open_way_to(mirrored)
+                self._links.pop(mirrored, None)
+
+    def _claim_move(self, source: Any, destination: Any) -> None:
+        self.claim(source)
+        self._claim_name(destination)
+        with self._examining(source) as moved:
+            if moved is not None and moved.is_dir():
+                target = Path(os.path.abspath(os.fsdecode(destination)))
+                for link in [link for link in self._links if link.is_relative_to(moved)]:
+                    self._links[target / link.relative_to(moved)] = self._links.pop(link)
+
+    def _prepare_listing(self, path: Any) -> None:
+        """Make a folder's subfolders real before it is listed: walks do not follow links."""
+        with self._examining(path) as folder:
+            if folder is None or not folder.is_relative_to(self.cwd) or not folder.is_dir():
+                return
+            self._open_way_to(folder / "_")
+            for child in list(folder.iterdir()):
+                if child in self._links and _is_project_folder(child):
+                    self._expand(child)
+
+    def on_audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open":
+            if args[2] & _WRITING:
+                self.claim(args[0], keep_content=not args[2] & os.O_TRUNC)
+        elif event in _CHANGES:
+            self.claim(args[_CHANGES[event]])
+        elif event == "os.remove" and args[1] == -1:
+            self._claim_name(args[0])
+        elif event in ("os.link", "os.symlink"):
+            self._claim_name(args[1])
+        elif event == "os.rename":
+            self._claim_move(args[0], args[1])
+        elif event == "os.scandir":
+            self._prepare_listing(args[0])
+
+    @contextlib.contextmanager
+    def _examining(self, path: Any) -> Iterator[Path | None]:
+        """Yield the absolute path if it is in the mirror, and if our own work did not raise it."""
+        with self._lock:
+            named = isinstance(path, str | bytes | os.PathLike)
+            if self._busy or not named or not self.holds(os.fsdecode(path)):
+                yield None
+                return
+            self._busy = True
+            try:
+                yield Path(os.path.abspath(os.fsdecode(path)))
+            finally:
+                self._busy = False
+
+    def _populate(self, top: Path) -> None:
+        """Make the project real near its top, for the writers that raise no audit event."""
+        waiting, entries = deque([top]), 0
+        while waiting and entries < _ENTRIES_UP_FRONT:
+            folder = waiting.popleft()
+            if folder in self._links:
+                self._expand(folder, copy=True)
+            children = sorted(folder.iterdir())
+            entries += len(children)
+            waiting += [
+                child
+                for child in children
+                if _is_project_folder(child)
+                and not self._root.is_relative_to(self._links.get(child, child))
+            ]
+
+    def _open_way_to(self, path: Path) -> None:
+        for parent in reversed(path.parents):
+            if parent in self._links:
+                self._expand(parent)
+
+    def _expand(self, folder: Path, copy: bool = False) -> None:
+        with self._lock:
+            busy, self._busy = self._busy, True
+            try:
+                source = self._links.pop(folder)
+                if os.path.lexists(folder):
+                    folder.unlink()
+                    folder.mkdir()
+                    self._fill(folder, source, copy)
+            finally:
+                self._busy = busy
+
+    def _fill(self, folder: Path, source: Path, copy: bool) -> None:
+        try:
+            entries = sorted(os.scandir(source), key=lambda entry: entry.name)
+        except OSError:  # an ancestor that may be crossed but not listed
+            return
+        for entry in entries:
+            real, mirrored = Path(entry.path), folder / entry.name
+            with contextlib.suppress(OSError):  # unreadable, or gone since it was listed
+                byte_count = entry.stat().st_size if copy and entry.is_file() else None
+                if byte_count is not None and byte_count <= min(_LARGEST_COPY, self._bytes_left):
+                    self._bytes_left -= byte_count
+                    shutil.copy2(real, mirrored)
+                    self._copies[mirrored] = mirrored.stat().st_mtime_ns
+                else:
+                    _link(real, mirrored)
+                    self._links[mirrored] = real
+
+
+def original_path(root: Path, path: str) -> str:
+    """Return the user's own path for one in the mirror at `root`, and any other path as it is."""
+    if not path.startswith(str(root) + os.sep):
+        return path
+    drive, *parts = Path(path).relative_to(root).parts
+    return str(Path(bytes.fromhex(drive.strip("_")).decode() + os.sep, *parts))
+
+
+def _is_project_folder(path: Path) -> bool:
+    return (
+        os.path.isdir(path)
+        and not path.name.startswith(".")
+        and path.name not in _NOT_PROJECT_FOLDERS
+        and not os.path.exists(path / "pyvenv.cfg")
+    )
+
+
+def _link(real: Path, mirrored: Path) -> None:
+    try:
+        mirrored.symlink_to(real, target_is_directory=os.path.isdir(real))
+    except OSError:
+        if sys.platform != "win32":
+            raise
+        import _winapi  # Windows grants symbolic links only in developer mode
+
+        if real.is_dir():
+            _winapi.CreateJunction(str(real), str(mirrored))
+        elif real.drive == mirrored.drive:
+            os.link(real, mirrored)
+        else:
+            shutil.copy2(real, mirrored)
+
+
+class _Watchers:
+    """An audit hook cannot be removed, so one hook serves whichever mirror is in use."""
+
+    def __init__(self) -> None:
+        self.mirrors: list[Mirror] = []
+        self.installed = False
+
+    def __call__(self, event: str, args: tuple[Any, ...]) -> None:
+        if self.mirrors:
+            self.mirrors[-1].on_audit(event, args)
+
+
+_WATCHERS = _Watchers()
+
+
+@contextlib.contextmanager
+def inside(mirror: Mirror) -> Iterator[None]:
+    """Work in the mirror of the working folder, with its links guarded."""
+    if not _WATCHERS.installed:
+        sys.addaudithook(_WATCHERS)
+        _WATCHERS.installed = True
+    before = os.getcwd()
+    os.chdir(mirror.cwd)
+    _WATCHERS.mirrors.append(mirror)
+    try:
+        yield
+    finally:
+        _WATCHERS.mirrors.remove(mirror)
+        os.chdir(before)

@@ -1,0 +1,113 @@
+"""The surroundings in which the user's program runs and leaves no trace."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pytest_hftrain.core.finding import Frame, Raised
+from pytest_hftrain.core.frames import is_users, worth_showing
+from pytest_hftrain.core.settings import Settings
+from pytest_hftrain.setup.files import Files
+from pytest_hftrain.setup.loads import Loads
+from pytest_hftrain.setup.mirror import Mirror, inside
+from pytest_hftrain.setup.patches import Patches
+from pytest_hftrain.setup.services import Services
+
+MIRROR_FOLDER = "fs"
+
+
+class Sandbox:
+    """May be entered any number of times. Whoever made `scratch` removes it.
+
+    A sandbox that `owns_process` also imports the project from the mirror, which contains paths
+    built from `__file__`. Inside pytest the user's own tests share those modules, so it does not.
+    """
+
+    def __init__(self, settings: Settings, scratch: Path, owns_process: bool) -> None:
+        self.scratch = scratch
+        self.substitutions: list[str] = []
+        self.loads = Loads()
+        self.kept_errors: dict[tuple[Frame, ...], BaseException] | None = None
+        """For a debugger. Tracebacks hold tensors, so as a rule they are let go."""
+        self._settings, self._owns_process = settings, owns_process
+        self._mirror = Mirror(scratch / MIRROR_FOLDER, Path(settings.cwd))
+        self.files = Files(self._mirror, scratch)
+        self._import_folders = [self.importable(Path(settings.cwd))]
+        self._is_entered = False
+        (scratch / "tmp").mkdir()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        if self._is_entered:
+            yield
+            return
+        with Patches() as patches:
+            patches.set(self, "_is_entered", True)
+            temporary = str(self.scratch / "tmp")
+            patches.environ(self._settings.env)
+            patches.environ(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary))
+            patches.set(tempfile, "tempdir", temporary)
+            patches.set(sys, "argv", [self._settings.target])
+            patches.set(sys, "dont_write_bytecode", True)
+            patches.set(sys, "path", [*self._import_folders, *sys.path])
+            Services(self.scratch, self.note).install(patches)
+            self.files.install(patches)
+            self.loads.install(patches)
+            patches.enter_context(inside(self._mirror))
+            yield
+
+    def note(self, substitution: str) -> None:
+        if substitution not in self.substitutions:
+            self.substitutions.append(substitution)
+
+    def importable(self, path: Path) -> str:
+        """Return where a file or folder of the project is imported from."""
+        in_project = path.is_relative_to(self._settings.cwd) and is_users(str(path))
+        mirrored = self._owns_process and in_project
+        return str(self._mirror.place(path) if mirrored else path)
+
+    def import_from(self, folder: str) -> None:
+        self._import_folders.insert(0, folder)
+        sys.path.insert(0, folder)
+
+    def new_folder(self) -> str:
+        return tempfile.mkdtemp(dir=self.scratch / "tmp")
+
+    def as_users(self, text: str) -> str:
+        """Return `text` with paths in the mirror written as the user knows them."""
+        text = text.replace(str(self._mirror.cwd) + os.sep, "")
+        drive = self.scratch / MIRROR_FOLDER / self._mirror.cwd.relative_to(self.scratch / MIRROR_FOLDER).parts[0]
+        return text.replace(str(drive), Path(self._settings.cwd).drive)
+
+    def raised(self, error: BaseException) -> Raised:
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = self.frames(stack)
+        if isinstance(error, SyntaxError) and error.filename and is_users(error.filename):
+            broken = traceback.FrameSummary(error.filename, error.lineno, "<module>")
+            frames = self.frames([*stack, broken])
+        if self.kept_errors is not None:
+            self.kept_errors[frames] = error
+        functions = tuple(frame.name for frame in stack)
+        return Raised(type(error).__name__, self.as_users(str(error)), frames, functions)
+
+    def frames(self, stack: Iterable[traceback.FrameSummary]) -> tuple[Frame, ...]:
+        return frames_for_user(
+            [
+                Frame(self._mirror.original(f.filename), f.lineno or 0, f.name, f.line or "")
+                for f in stack
+            ],
+            self._settings.cwd,
+        )
+
+
+def frames_for_user(stack: list[Frame], cwd: str) -> tuple[Frame, ...]:
+    return tuple(
+        Frame(frame.file.removeprefix(cwd + os.sep), frame.line, frame.function, frame.source)
+        for frame in worth_showing(stack)
+    )

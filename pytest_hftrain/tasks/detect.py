@@ -1,0 +1,119 @@
+"""Tells the task from one real batch and what the model and the loss did with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pytest_hftrain.tasks import task as kinds
+from pytest_hftrain.tasks.task import Columns, Task
+
+_SCORE_NAMES = ("logits", "prediction_logits", "scores", "predictions", "preds")
+
+
+def scores_of(output: Any) -> torch.Tensor | None:
+    """Return what a model's output predicts, or None where it keeps that to itself."""
+    if isinstance(output, Mapping):
+        if output.get("start_logits") is not None and output.get("end_logits") is not None:
+            return torch.stack([output["start_logits"], output["end_logits"]], 1)
+        candidates = [output.get(name) for name in _SCORE_NAMES]
+    else:
+        candidates = list(output) if isinstance(output, tuple | list) else [output]
+    tensors = (value for value in candidates if isinstance(value, torch.Tensor))
+    return next((value for value in tensors if value.ndim and value.is_floating_point()), None)
+
+
+@dataclass(frozen=True)
+class Observation:
+    row_count: int
+    batch: Columns
+    scores: torch.Tensor | None
+    tokens: str | None
+    vocabulary: int | None
+    target_names: Sequence[str]
+    """Columns that may hold the targets, likeliest first."""
+    loss_functions: Collection[str]
+    ignore: int
+    has_decoder: bool
+    rewarded: torch.Tensor | None
+    """For each score vector, the class that the loss pulls up, or -1."""
+    is_causal: Callable[[], bool]
+
+
+def detect(seen: Observation) -> Task:
+    batch, scores = seen.batch, seen.scores
+    if not batch:
+        return kinds.Rollouts()
+    known: dict[str, Any] = {"tokens": seen.tokens, "mask": _mask_of(batch, seen.tokens)}
+    if {"start_positions", "end_positions"} <= batch.keys() and scores is not None:
+        return kinds.Span(**known, targets="start_positions") if scores.ndim == 3 else Task(**known)
+    name = next((name for name in seen.target_names if name in batch), None)
+    if name is None:
+        paired = seen.tokens and batch[seen.tokens].shape[:-1] == (2 * seen.row_count,)
+        answers = "completion_mask" if "completion_mask" in batch else None
+        return kinds.Pairs(**known, answers=answers) if paired else Task(**known)
+    targets = batch[name]
+    known |= {"targets": name, "ignore": seen.ignore}
+    if scores is None or not targets.ndim or len(scores) != len(targets):
+        return Task(**known)
+    if scores.ndim == 3 and targets.ndim == 2 and not targets.is_floating_point():
+        return _per_position(seen, scores, targets, {**known, "classes": scores.shape[-1]})
+    return _per_row(seen, scores, targets, known) if scores.ndim <= 2 else Task(**known)
+
+
+def _mask_of(batch: Columns, tokens: str | None) -> str | None:
+    if tokens is None:
+        return None
+    stem = tokens.removesuffix("ids")
+    names = (stem.removesuffix("input_") + "attention_mask", stem + "mask", "attention_mask", "mask")
+    return next((n for n in names if n in batch and batch[n].shape == batch[tokens].shape), None)
+
+
+def _per_position(
+    seen: Observation, scores: torch.Tensor, targets: torch.Tensor, known: dict[str, Any]
+) -> Task:
+    if "ctc_loss" in seen.loss_functions:
+        return kinds.Transcription(**known)
+    if scores.shape[1] < targets.shape[1]:
+        return Task(**known)
+    if seen.has_decoder:
+        return kinds.SequenceToSequence(**known)
+    if not seen.vocabulary or scores.shape[-1] < 0.9 * seen.vocabulary:
+        return kinds.TokenClassification(**known)
+    shift = _shift(seen.rewarded, targets)
+    if shift or seen.is_causal():
+        return kinds.NextToken(**known, shift=1 if shift is None else shift)
+    return kinds.MaskedTokens(**known)
+
+
+def _shift(rewarded: torch.Tensor | None, targets: torch.Tensor) -> int | None:
+    if rewarded is None:
+        return None
+    width = targets.shape[1]
+    rewarded = rewarded[:, -width:]
+    matches = [
+        int(((rewarded[:, : width - shift] == targets[:, shift:]) & (targets[:, shift:] >= 0)).sum())
+        for shift in range(min(3, width))
+    ]
+    return matches.index(max(matches)) if matches.count(max(matches)) == 1 else None
+
+
+def _per_row(
+    seen: Observation, scores: torch.Tensor, targets: torch.Tensor, known: dict[str, Any]
+) -> Task:
+    used = " ".join(seen.loss_functions)
+    outputs = scores.shape[-1] if scores.ndim == 2 else 1
+    if outputs > 1 and targets.numel() == len(targets):
+        return kinds.Classification(**known, classes=outputs)
+    if targets.numel() != scores.numel():
+        return Task(**known)
+    if "binary_cross_entropy" in used:
+        return kinds.MultiLabel(**known, classes=outputs)
+    if "cross_entropy" in used or "kl_div" in used:
+        return kinds.Classification(**known, classes=outputs)
+    if outputs > 1 and not used and bool(((targets == 0) | (targets == 1)).all()):
+        return kinds.MultiLabel(**known, classes=outputs)
+    return kinds.Regression(**known, classes=outputs)
