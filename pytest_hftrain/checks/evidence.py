@@ -16,7 +16,9 @@ def covered(scanned: Iterable[Hits]) -> dict[str, str]:
     """Say for each split how many rows were examined: the fewest, where scans differ."""
     fewest: dict[str, Hits] = {}
     for hits in scanned:
-        fewest[hits.split.name] = min(fewest.get(hits.split.name, hits), hits, key=lambda h: h.examined)
+        fewest[hits.split.name] = min(
+            fewest.get(hits.split.name, hits), hits, key=lambda h: h.examined
+        )
     return {name: hits.coverage for name, hits in fewest.items()}
 
 

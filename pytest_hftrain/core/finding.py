@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -125,6 +125,11 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def place(frames: Sequence[Frame]) -> dict[str, str]:
+    """Return the innermost frame as evidence."""
+    return {"at": str(frames[-1])} if frames else {}
+
+
 def passed(headline: str, evidence: Mapping[str, str] | None = None, **measured: Any) -> Finding:
     return Finding(Outcome.PASSED, headline, evidence or {}, measured=measured)
 
@@ -147,8 +152,7 @@ def failed(
     evidence = dict(evidence or {})
     if raised:
         evidence["raised"] = Quote(" ".join(str(raised).split()))
-        if raised.frames:
-            evidence["at"] = str(raised.frames[-1])
+        evidence |= place(raised.frames)
     outcome = Outcome.WARNED if mild else Outcome.FAILED
     frames = raised.frames if raised else ()
     return Finding(outcome, headline, evidence, fix, seen_as, frames, measured)

@@ -33,7 +33,9 @@ class Verdicts:
             finding = _changed(finding, Outcome.FAILED, "strict", "warnings fail")
         elif name in self._settings.require and self._goes_unexamined(finding):
             headline = f"This check is required, and did not run. {finding.headline}"
-            finding = Finding(Outcome.FAILED, headline, fix="make it apply, or take it out of `require`")
+            finding = Finding(
+                Outcome.FAILED, headline, fix="make it apply, or take it out of `require`"
+            )
         is_stale = bool(reason) and outcome in (Outcome.PASSED, Outcome.SKIPPED)
         return Verdict(self._settings.name, name, finding, self._seconds.get(name, 0.0), is_stale)
 

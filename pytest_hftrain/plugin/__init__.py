@@ -42,7 +42,9 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     folders = dict.fromkeys([config.invocation_params.dir, config.rootpath])
     pyprojects = [file for folder in folders if _mentions_us(file := folder / "pyproject.toml")]
-    if pyprojects or any(value for name, value in vars(config.option).items() if name.startswith("hftrain")):
+    if pyprojects or any(
+        value for name, value in vars(config.option).items() if name.startswith("hftrain")
+    ):
         from pytest_hftrain.plugin.activation import activate
 
         activate(config, pyprojects)

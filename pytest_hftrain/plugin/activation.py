@@ -20,9 +20,15 @@ _FLAGS = ("strict", "timeout")
 
 def activate(config: pytest.Config, pyprojects: list[Path]) -> None:
     options, here = vars(config.option), config.invocation_params.dir.resolve()
-    flags = {name: options[f"hftrain_{name}"] for name in _FLAGS if options[f"hftrain_{name}"] is not None}
+    flags = {
+        name: options[f"hftrain_{name}"]
+        for name in _FLAGS
+        if options[f"hftrain_{name}"] is not None
+    }
     try:
-        tables = ((table, file.parent) for file in pyprojects if (table := read_table(file)) is not None)
+        tables = (
+            (table, file.parent) for file in pyprojects if (table := read_table(file)) is not None
+        )
         table, folder = next(tables, ({}, here))
         project = Project(table, folder.resolve(), CHECKS)
         setups = project.setups(options["hftrain"], flags, here)
@@ -31,7 +37,9 @@ def activate(config: pytest.Config, pyprojects: list[Path]) -> None:
     report = here / options["hftrain_json"] if options["hftrain_json"] else project.json
     if not setups:
         if options["hftrain_json"] or flags:
-            raise pytest.UsageError("There is no setup to check: add --hftrain=mymodule:make_trainer.")
+            raise pytest.UsageError(
+                "There is no setup to check: add --hftrain=mymodule:make_trainer."
+            )
         return
     if report and not config.option.collectonly:
         _require_writable(report)

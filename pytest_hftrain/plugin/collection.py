@@ -35,7 +35,9 @@ class Collection:
         picks_tests = bool(config.args) and all("::" in arg for arg in config.args)
         if isinstance(collector, pytest.Session) and (config.option.hftrain or not picks_tests):
             report.result += [
-                SetupCollector.from_parent(collector, name=name, nodeid=name, path=config.rootpath, lab=self._lab)
+                SetupCollector.from_parent(
+                    collector, name=name, nodeid=name, path=config.rootpath, lab=self._lab
+                )
                 for name in self._lab.setups
             ]
         return report
@@ -48,11 +50,19 @@ class Collection:
         for name in named:
             if ":" not in name and name not in self._lab.known_names:
                 hint = did_you_mean(name, self._lab.known_names)
-                pytest.fail(f"{metafunc.definition.nodeid} is marked for an unknown setup, {name!r}.{hint}", pytrace=False)
+                pytest.fail(
+                    f"{metafunc.definition.nodeid} is marked for an unknown setup, {name!r}.{hint}",
+                    pytrace=False,
+                )
         chosen = [name for name in self._lab.setups if not named or name in named]
         absent = pytest.mark.skip(f"It is for {', '.join(named)}, which this run does not check.")
         # Sorted together by pytest, so that each trainer is built once.
-        metafunc.parametrize("_hftrain_setup", chosen or [pytest.param(None, marks=absent, id="no setup")], indirect=True, scope="session")
+        metafunc.parametrize(
+            "_hftrain_setup",
+            chosen or [pytest.param(None, marks=absent, id="no setup")],
+            indirect=True,
+            scope="session",
+        )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

@@ -10,7 +10,7 @@ import pytest
 if TYPE_CHECKING:
     from pytest_hftrain.plugin.lab import Lab
 
-LAB = pytest.StashKey["Lab"]()
+LAB: pytest.StashKey[Lab] = pytest.StashKey()
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,9 @@ class SetupCollector(pytest.Module):
 
     def collect(self) -> Iterator[pytest.Item]:
         for check in CHECKS.values():
-            yield CheckItem.from_parent(self, name=check.name, check=check, lab=self.lab, setup=self.name)
+            yield CheckItem.from_parent(
+                self, name=check.name, check=check, lab=self.lab, setup=self.name
+            )
 
 
 class CheckItem(pytest.Function):
@@ -68,7 +70,7 @@ class CheckItem(pytest.Function):
         if finding.outcome is Outcome.WARNED:
             self.user_properties.append(("hftrain_warning", finding.message))
 
-    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException]) -> Any:
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if not isinstance(excinfo.value, CheckFailed):
             return super().repr_failure(excinfo)
         return text.finding(excinfo.value.verdict, self._lab.rerun_flags(self._setup))

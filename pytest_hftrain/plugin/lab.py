@@ -23,7 +23,9 @@ _QUIET_SECONDS = 15
 
 
 class Lab:
-    def __init__(self, config: pytest.Config, setups: Sequence[Settings], known_names: Sequence[str]) -> None:
+    def __init__(
+        self, config: pytest.Config, setups: Sequence[Settings], known_names: Sequence[str]
+    ) -> None:
         self.config = config
         self.setups = {settings.name: settings for settings in setups}
         self.known_names = [*known_names, *self.setups]
@@ -31,8 +33,12 @@ class Lab:
             name: Verdicts(settings, CHECKS, functools.partial(self._examine, name))
             for name, settings in self.setups.items()
         }
-        self._debugging = bool(config.getoption("usepdb", False) or config.getoption("trace", False))
-        self._local = {name: LocalRunner(s, self._progress, self._debugging) for name, s in self.setups.items()}
+        self._debugging = bool(
+            config.getoption("usepdb", False) or config.getoption("trace", False)
+        )
+        self._local = {
+            name: LocalRunner(s, self._progress, self._debugging) for name, s in self.setups.items()
+        }
         self._remote = {name: RemoteRunner(s, self._progress) for name, s in self.setups.items()}
         self._open: LocalRunner | RemoteRunner | None = None
         self._current, self._began, self._spoke = "", 0.0, 0.0
@@ -55,7 +61,10 @@ class Lab:
         return self._local[setup]
 
     def rerun_flags(self, setup: str) -> list[str]:
-        return [f"--hftrain={setup}", *["--hftrain-strict"] * bool(self.config.option.hftrain_strict)]
+        return [
+            f"--hftrain={setup}",
+            *["--hftrain-strict"] * bool(self.config.option.hftrain_strict),
+        ]
 
     def cause_for_debugger(self, setup: str, finding: Finding) -> BaseException | None:
         """Return the user's exception behind a finding, so that `--pdb` opens in their frame."""

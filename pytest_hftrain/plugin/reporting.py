@@ -26,12 +26,17 @@ class Reporting:
         self._had_an_item: set[str] = set()
 
     def pytest_report_header(self) -> list[str]:
-        return [*text.environment(self._run.environment), printable(f"hftrain: checking {', '.join(self._lab.setups)}")]
+        return [
+            *text.environment(self._run.environment),
+            printable(f"hftrain: checking {', '.join(self._lab.setups)}"),
+        ]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (payload := getattr(report, "hftrain", None)) is None:
             return
-        verdicts = [Verdict.from_json(payload[key]) for key in ("verdict", "blocker") if payload[key]]
+        verdicts = [
+            Verdict.from_json(payload[key]) for key in ("verdict", "blocker") if payload[key]
+        ]
         setup = self._run.setups[verdicts[0].setup]
         setup.identity = payload["identity"]
         setup.substitutions = list(dict.fromkeys(setup.substitutions + payload["substitutions"]))
@@ -41,7 +46,11 @@ class Reporting:
             self._had_an_item.add(f"{setup.name}::{verdicts[0].check}")
 
     def _unshown_failures(self) -> list[Verdict]:
-        return [v for v in self._run.having(*_BROKEN) if f"{v.setup}::{v.check}" not in self._had_an_item]
+        return [
+            v
+            for v in self._run.having(*_BROKEN)
+            if f"{v.setup}::{v.check}" not in self._had_an_item
+        ]
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self._unshown_failures() and exitstatus == pytest.ExitCode.OK:
@@ -58,8 +67,12 @@ class Reporting:
             return
         terminal.write_sep("=", "hftrain")
         unshown = [(v, "failed, though not selected", "red") for v in self._unshown_failures()]
-        for verdict, state, colour in unshown + [(v, "warned", "yellow") for v in self._run.having(Outcome.WARNED)]:
-            terminal.write_sep("_", printable(f"{verdict.check} ({verdict.setup}) {state}"), **{colour: True})
+        for verdict, state, colour in unshown + [
+            (v, "warned", "yellow") for v in self._run.having(Outcome.WARNED)
+        ]:
+            terminal.write_sep(
+                "_", printable(f"{verdict.check} ({verdict.setup}) {state}"), **{colour: True}
+            )
             terminal.write_line(text.finding(verdict, self._lab.rerun_flags(verdict.setup)) + "\n")
         for setup in examined:
             for line in text.setup_summary(self._run, setup):

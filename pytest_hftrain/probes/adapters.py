@@ -67,13 +67,19 @@ def peft_facts(bench: Bench) -> Peft:
         or getattr(module, "_hf_peft_config_loaded", False)
     ]
     wrapped = any(id(ref()) in map(id, modules.values()) for ref in bench.sandbox.loads.wrapped)
-    facts = Peft(lacks_wrapper=bool(layers) and not savers, wrapper_discarded=wrapped and not savers)
+    still_adapted = bool(layers) or bench.sandbox.loads.learns_prompt  # else it was merged
+    facts = Peft(
+        lacks_wrapper=bool(layers) and not savers,
+        wrapper_discarded=wrapped and still_adapted and not savers,
+    )
     facts.switched_off = [name for name, layer in layers.items() if layer.disable_adapters]
     facts.merged = [name for name, layer in layers.items() if layer.merged]
     configs = {
         name: config
         for module in modules.values()
-        for name, config in vars(module).get("peft_config", vars(module).get("_peft_config") or {}).items()
+        for name, config in (
+            vars(module).get("peft_config", vars(module).get("_peft_config") or {}).items()
+        )
     }
     active = {name for layer in layers.values() for name in layer.active_adapters} or set(configs)
     for name in sorted(active & configs.keys()):
@@ -87,7 +93,7 @@ def peft_facts(bench: Bench) -> Peft:
 
 
 def unmatched_targets(bench: Bench, adapter: Adapter) -> tuple[dict[str, str], list[str]]:
-    """Return the names in the config that match no module, with their key; and names that would."""
+    """Return the config's names that match no module, with their key; and names that would."""
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULTS
 
     modules = dict(bench.trainer.model.named_modules())
@@ -112,7 +118,7 @@ def unmatched_targets(bench: Bench, adapter: Adapter) -> tuple[dict[str, str], l
 
 
 def frozen_new_weights(bench: Bench) -> list[str]:
-    """Return the weights that no checkpoint supplied, that the model uses, and that do not train."""
+    """Return the weights that no checkpoint supplied, that are used, and that do not train."""
     model, traced = bench.trainer.model, trace.trace(bench)
     fresh = {id(ref()) for load in bench.sandbox.loads.within(model) for ref in load.fresh}
     return [
@@ -140,7 +146,9 @@ def untrained_targets(bench: Bench) -> Untrained | None:
         return None
     trainable = trainable_names(bench)
     own = {id(parameter) for parameter in head.parameters()}
-    if any(id(p) in own and n in trainable for n, p in model.named_parameters(remove_duplicate=False)):
+    if any(
+        id(p) in own and n in trainable for n, p in model.named_parameters(remove_duplicate=False)
+    ):
         return None
     weight = head.weight
     if any("trainable_tokens" in name for name in trainable) or not weight.is_floating_point():
@@ -158,7 +166,9 @@ def untrained_targets(bench: Bench) -> Untrained | None:
     is_new = torch.from_numpy(ids >= min(loaded, default=len(weight))).to(rows.device)
     # `resize_token_embeddings` starts new rows at the mean, which can never be the top score.
     at_mean = is_new & ((rows - spread.mean(0)).norm(dim=1) < 0.1 * usual)
-    indistinct = ((apart < 0.03 * usual) | at_mean | (rows.norm(dim=1) < 1e-3 * usual)).cpu().numpy()
+    indistinct = (
+        ((apart < 0.03 * usual) | at_mean | (rows.norm(dim=1) < 1e-3 * usual)).cpu().numpy()
+    )
     if indistinct.any():
         return Untrained(ids[indistinct].tolist(), are_indistinct=True)
     return Untrained(ids[is_new.cpu().numpy()].tolist(), False) if is_new.any() else None

@@ -129,7 +129,11 @@ def _unbatchable(bench: Bench, split: Split, numbers: list[int]) -> Unbatchable 
     batch = bench.attempt(lambda: split.batch(numbers))
     raised = batch if isinstance(batch, Raised) else None
     if raised is None:
-        left = _unequal({key: batch[key] for key in ("input_ids", "labels") if key in batch}) if isinstance(batch, Mapping) else {}
+        left = (
+            _unequal({key: batch[key] for key in ("input_ids", "labels") if key in batch})
+            if isinstance(batch, Mapping)
+            else {}
+        )
         return Unbatchable(None, left, "input_ids" not in left, []) if left else None
     rows = bench.attempt(lambda: split.fetch(numbers))
     if isinstance(rows, Raised) or not all(isinstance(row, Mapping) for row in rows):
@@ -141,7 +145,9 @@ def _unbatchable(bench: Bench, split: Split, numbers: list[int]) -> Unbatchable 
         kept = [{k: v for k, v in row.items() if k not in keys} for row in split.fetch(numbers)]
         return bool(keys) and not isinstance(bench.attempt(lambda: split.collate(kept)), Raised)
 
-    others = [key for key in unequal if key not in ("input_ids", "attention_mask", "token_type_ids")]
+    others = [
+        key for key in unequal if key not in ("input_ids", "attention_mask", "token_type_ids")
+    ]
     if works_without(text):
         return Unbatchable(raised, {}, True, text)
     if "input_ids" in unequal and works_without(others):

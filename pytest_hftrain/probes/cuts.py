@@ -43,7 +43,7 @@ def _tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
 
 class _CutWatch(TorchFunctionMode):
     def __init__(self, bench: Bench, lost: dict[int, str]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._bench, self._lost = bench, lost
         self.cuts: dict[str, Cut] = {}
 
@@ -64,7 +64,9 @@ class _CutWatch(TorchFunctionMode):
         stack = traceback.extract_stack(sys._getframe(2))
         reentrant = any(f.filename.endswith("checkpoint.py") and f.name == "forward" for f in stack)
         kind: Any = "detached" if not without_grad else "reentrant" if reentrant else "no_grad"
-        if kind == "detached" or kind not in self.cuts:  # the last detach, and the first of the rest
+        if (
+            kind == "detached" or kind not in self.cuts
+        ):  # the last detach, and the first of the rest
             self.cuts[kind] = Cut(kind, operation, parameter, self._bench.sandbox.frames(stack))
 
 
@@ -81,7 +83,9 @@ def cut_before(bench: Bench, parameters: frozenset[str]) -> Cut | None:
         lost = {id(p): name for name, p in live.model.named_parameters() if name in parameters}
         with _CutWatch(bench, lost) as mode:
             bench.attempt(lambda: live.forward(batch))
-        found = (mode.cuts[kind] for kind in ("reentrant", "detached", "no_grad") if kind in mode.cuts)
+        found = (
+            mode.cuts[kind] for kind in ("reentrant", "detached", "no_grad") if kind in mode.cuts
+        )
         return next(found, None)
 
     cut = inside_training(bench, batch, watch)
@@ -99,7 +103,7 @@ class Blowup:
 
 class _BlowupWatch(TorchFunctionMode):
     def __init__(self, bench: Bench) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._bench = bench
         self.modules: list[str] = []
         self.first: dict[str, Blowup] = {}
@@ -113,7 +117,11 @@ class _BlowupWatch(TorchFunctionMode):
         if isinstance(result, torch.Tensor) and result.is_floating_point() and not deliberate:
             for kind, test in (("nan", torch.isnan), ("inf", torch.isinf)):
                 inputs = _tensors(args, kwargs or {})
-                if kind not in self.first and test(result).any() and not any(test(t).any() for t in inputs):
+                if (
+                    kind not in self.first
+                    and test(result).any()
+                    and not any(test(t).any() for t in inputs)
+                ):
                     frames = self._bench.sandbox.frames(traceback.extract_stack(sys._getframe(1)))
                     self.first[kind] = Blowup(name, "".join(self.modules[-1:]), frames, [])
         return result

@@ -130,7 +130,9 @@ class EvaluationWatch:
         self._rows = len(loader.dataset) if hasattr(loader.dataset, "__len__") else 0
         return loader
 
-    def _step(self, original: Callable[..., Any], model: Any, inputs: Any, *a: Any, **k: Any) -> Any:
+    def _step(
+        self, original: Callable[..., Any], model: Any, inputs: Any, *a: Any, **k: Any
+    ) -> Any:
         if self._plan.crop:
             short = cropped(inputs, _WIDTH, trace.has_decoder(self._trainer.model))
             sizes = [sum(t.numel() for t in columns_of(b).values()) for b in (short, inputs)]
@@ -153,7 +155,10 @@ def duplicate(prediction: Any, **changes: Any) -> Any:
     """Return an EvalPrediction like this one: metrics often write into what they are given."""
     if not hasattr(prediction, "label_ids"):
         return None
-    parts = {name: getattr(prediction, name, None) for name in ("predictions", "label_ids", "inputs", "losses")}
+    parts = {
+        name: getattr(prediction, name, None)
+        for name in ("predictions", "label_ids", "inputs", "losses")
+    }
     parts = {name: copy.deepcopy(part) for name, part in (parts | changes).items()}
     optional = {name: parts[name] for name in ("inputs", "losses") if parts[name] is not None}
     return type(prediction)(parts["predictions"], parts["label_ids"], **optional)
@@ -161,5 +166,11 @@ def duplicate(prediction: Any, **changes: Any) -> Any:
 
 def shape_of(gathered: Any) -> str:
     if isinstance(gathered, tuple | list):
-        return f"a {type(gathered).__name__} of {len(gathered)}: " + ", ".join(map(shape_of, gathered[:3]))
-    return f"{gathered.dtype}{list(gathered.shape)}" if isinstance(gathered, np.ndarray) else type(gathered).__name__
+        return f"a {type(gathered).__name__} of {len(gathered)}: " + ", ".join(
+            map(shape_of, gathered[:3])
+        )
+    return (
+        f"{gathered.dtype}{list(gathered.shape)}"
+        if isinstance(gathered, np.ndarray)
+        else type(gathered).__name__
+    )

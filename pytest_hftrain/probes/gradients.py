@@ -92,13 +92,17 @@ class GradientWatch:
         strays = {id(t) for t in leaves_of(roots) if isinstance(t, torch.nn.Parameter)} - own
         if not strays:
             return
-        optimized = {id(p) for group in self._trainer.optimizer.param_groups for p in group["params"]}
+        optimized = {
+            id(p) for group in self._trainer.optimizer.param_groups for p in group["params"]
+        }
         for root, name in ((self._trainer.model, "model"), (self._trainer, "trainer")):
             for path, value in reachable(root, name):
                 if id(value) in strays:
                     strays.remove(id(value))
                     self.facts.strays[path] = id(value) in optimized
-        self.facts.strays |= {f"unnamed parameter {n}": s in optimized for n, s in enumerate(strays)}
+        self.facts.strays |= {
+            f"unnamed parameter {n}": s in optimized for n, s in enumerate(strays)
+        }
 
     def _note_gradients(self) -> None:
         facts = self.facts
@@ -107,7 +111,9 @@ class GradientWatch:
         for name, parameter in self._trainer.model.named_parameters():
             if parameter.grad is None or not parameter.grad.numel():
                 continue
-            values = parameter.grad.coalesce().values() if parameter.grad.is_sparse else parameter.grad
+            values = (
+                parameter.grad.coalesce().values() if parameter.grad.is_sparse else parameter.grad
+            )
             lowest, highest = (bound.item() for bound in torch.aminmax(values))
             facts.reached.add(name)
             if not math.isfinite(highest - lowest):

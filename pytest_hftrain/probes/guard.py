@@ -45,7 +45,7 @@ class KernelGuard(TorchFunctionMode):
     """Records lookups and losses. A bad index raises or, if `forgiving`, is brought into range."""
 
     def __init__(self, forgiving: bool = False) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._forgiving = forgiving
         self.lookups: list[Lookup] = []
         self.class_losses: list[ClassLoss] = []

@@ -41,7 +41,9 @@ def _revision(load: Load) -> str | None:
     if os.path.exists(load.source):
         return None
     try:
-        cached = huggingface_hub.try_to_load_from_cache(load.source, "config.json", revision=load.revision)
+        cached = huggingface_hub.try_to_load_from_cache(
+            load.source, "config.json", revision=load.revision
+        )
     except ValueError:  # no Hub name
         return None
     return Path(cached).parent.name if isinstance(cached, str) else load.revision

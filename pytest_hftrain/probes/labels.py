@@ -64,10 +64,16 @@ def type_mismatch(bench: Bench) -> tuple[str, str] | None:
     if not is_float and count == outputs:
         kind = "multi_label_classification" if outputs > 1 else "regression"
         return (
-            f"The labels are integers, one for each of the head's {outputs} outputs, so the loss raises.",
-            f"for problem_type={kind!r}, cast them to float; for one class a row, give its id and set num_labels",
+            (
+                f"The labels are integers, one for each of the head's {outputs} outputs, so the"
+                " loss raises."
+            ),
+            (
+                f"for problem_type={kind!r}, cast them to float; for one class a row, give its id"
+                " and set num_labels"
+            ),
         )
-    if count > 1 and count != outputs and task.targets is not None and len(labels.shape) == 2:
+    if count > 1 and count != outputs and task.targets and len(labels.shape) == 2:
         return (
             f"A row has {count} labels, and the head has {outputs} outputs, so the loss raises.",
             f"from_pretrained(..., num_labels={count}), if there is one label for each class",

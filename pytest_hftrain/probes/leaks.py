@@ -13,7 +13,6 @@ from pytest_hftrain.probes.batches import volume
 from pytest_hftrain.probes.memory import Memory, MemoryWatch
 from pytest_hftrain.probes.splits import train_split
 from pytest_hftrain.setup.bench import Bench, probe
-from pytest_hftrain.setup.patches import Patches
 
 _MOST_STEPS, _MOST_SECONDS, _MOST_BYTES = 120, 10, 1_500_000_000
 # Below this a step keeps a few numbers, whose size does not follow the batch's.
@@ -55,7 +54,9 @@ def growth(bench: Bench) -> Growth:
     limits += [period] if "log" in memory.freed_by else []
     limits += [run.steps_per_epoch] if "epoch" in memory.freed_by else []
     if "log" not in memory.freed_by and min(rises) <= 0:
-        levelled = max(counts[len(counts) // 2 :]) <= max(counts[: len(counts) // 2 + 1]) or rises[-1] == 0
+        levelled = (
+            max(counts[len(counts) // 2 :]) <= max(counts[: len(counts) // 2 + 1]) or rises[-1] == 0
+        )
         limits += [counts.index(max(counts)) + 1] if levelled else []
     steps = min(limits)
     return Growth(first.per_step, steps, len(counts), memory.holder, steps < run.planned)
@@ -73,16 +74,24 @@ def _scaled(bench: Bench, run: rehearsal.Rehearsal, rise: int) -> float:
     if rise <= _SCALARS * len(update):
         return float(rise * micro_batches)
     tokens = trace.task(bench).tokens
-    widths = [e.columns[tokens].size for e in examples.sample(bench, split).examples if tokens in e.columns]
-    usual = sum(widths) / len(widths) * split.batch_size / volume(update[0]) if widths else split.batch_size / run.row_count
+    widths = [
+        e.columns[tokens].size
+        for e in examples.sample(bench, split).examples
+        if tokens in e.columns
+    ]
+    usual = (
+        sum(widths) / len(widths) * split.batch_size / volume(update[0])
+        if widths
+        else split.batch_size / run.row_count
+    )
     return float(rise * micro_batches * max(usual, 1))
 
 
 def _long_run(bench: Bench, run: rehearsal.Rehearsal) -> tuple[Memory, int]:
     """Repeat one update. Return the counts, and the steps between two logs of the real run."""
     deadline = time.monotonic() + _MOST_SECONDS
-    with bench.borrowed() as trainer, Patches() as patches:
-        watch = MemoryWatch(trainer, patches, find_holder=True)
+    with bench.borrowed() as trainer:
+        watch = MemoryWatch(trainer, find_holder=True)
 
         def enough(step: int) -> bool:
             counts = watch.facts.after_step

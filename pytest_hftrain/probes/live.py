@@ -165,7 +165,9 @@ class Live:
 
     def silence_noise(self) -> None:
         """Turn off dropout and its kin, while the model stays in training mode."""
-        models = [value for value in vars(self.trainer).values() if isinstance(value, torch.nn.Module)]
+        models = [
+            value for value in vars(self.trainer).values() if isinstance(value, torch.nn.Module)
+        ]
         for module in {id(m): m for model in models for m in model.modules()}.values():
             if "Dropout" in type(module).__name__ and hasattr(module, "p"):
                 module.p = 0.0  # type: ignore[assignment]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_hftrain.core.finding import Raised
 from pytest_hftrain.probes import examples, inputs
-from pytest_hftrain.probes.examples import Reading
+from pytest_hftrain.probes.examples import Example, Reading
 from pytest_hftrain.probes.splits import Split
 from pytest_hftrain.probes.stored import Stored
 from pytest_hftrain.probes.survey import source_of
@@ -27,19 +27,22 @@ class Oddity:
 
 
 def load(bench: Bench, split: Split) -> Reading:
-    """A table of numbers that the collator only pads has nothing to raise, beyond a missing value,
-    and the sample holds the first rows that have one.
-    """
     first = examples.sample(bench, split)
-    stored = Stored.of(split.rows)
     if first.is_complete or not first.examples:
         return first
-    if stored and not inputs.has_transform(split) and set(stored.numeric) == set(split.rows.column_names):
-        if all(source_of(bench, split, name) or name.endswith("mask") or name == "token_type_ids" for name in first.examples[0].columns):
-            whole = copy.copy(first)
-            whole.examined = first.examined if first.failures else len(split)
-            return whole
-    return examples.sweep(bench, split)
+    if not _is_plain_table(bench, split, first.examples[0]):
+        return examples.sweep(bench, split)
+    # Only a missing value can raise here, and the sample holds the first rows that have one.
+    return first if first.failures else dataclasses.replace(first, examined=len(split))
+
+
+def _is_plain_table(bench: Bench, split: Split, example: Example) -> bool:
+    """Whether the rows are stored numbers, from which the collator makes nothing new but masks."""
+    stored = Stored.of(split.rows)
+    if not stored or inputs.has_transform(split) or stored.numeric != split.rows.column_names:
+        return False
+    made = [name for name in example.columns if not source_of(bench, split, name)]
+    return all(name.endswith(("mask", "type_ids", "position_ids")) for name in made)
 
 
 def oddity(bench: Bench, reading: Reading) -> Oddity | None:

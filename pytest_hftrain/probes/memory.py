@@ -7,11 +7,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import TrainerCallback
 
 from pytest_hftrain.probes.batches import columns_of
-from pytest_hftrain.setup.patches import Patches
 from pytest_hftrain.setup.reach import reachable
 
 
@@ -36,13 +36,10 @@ def _is_dense(value: object) -> bool:
 
 
 class MemoryWatch(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, trainer: Any, patches: Patches, find_holder: bool = False) -> None:
+    def __init__(self, trainer: Any, find_holder: bool = False) -> None:
         self.facts = Memory()
         self._trainer, self._find_holder = trainer, find_holder
         self._first: set[tuple[torch.device, int]] = set()
-        # The libraries alone are a million objects. Frozen, they are left out of every count.
-        gc.freeze()
-        patches.callback(gc.unfreeze)
 
     def _live(self) -> dict[tuple[torch.device, int], int]:
         gc.collect()
@@ -77,11 +74,10 @@ class MemoryWatch(TrainerCallback):  # type: ignore[misc]
         found = dict(reachable(self._trainer, "trainer"))
         held: dict[str, list[int]] = {}
         for path, value in found.items():
-            value = getattr(value, "base", value) if hasattr(value, "__array_interface__") else value
-            if _is_dense(value) and _key(value) in new:
-                containers = [path[:end] for end, char in enumerate(path) if char == "["]
-                for container in containers:
-                    held.setdefault(container, []).append(new[_key(value)])
+            tensor: Any = value.base if isinstance(value, np.ndarray) else value
+            if _is_dense(tensor) and _key(tensor) in new:
+                for end in (end for end, char in enumerate(path) if char == "["):
+                    held.setdefault(path[:end], []).append(new[_key(tensor)])
         growing = {path: sum(sizes) for path, sizes in held.items() if len(sizes) > 1}
         if growing:
             self.facts.holder = max(growing, key=lambda path: (growing[path], len(path)))

@@ -64,7 +64,9 @@ def attempts(bench: Bench) -> list[Attempt]:
     for rows, unfrozen in ladder:
         batch = picks.batch_of(bench, picks.rows(bench, rows), _WIDTH)
         made.append(attempt := Attempt(rows, unfrozen))
-        attempt.raised = inside_training(bench, batch, functools.partial(_fit, bench, task, batch, attempt))
+        attempt.raised = inside_training(
+            bench, batch, functools.partial(_fit, bench, task, batch, attempt)
+        )
         if attempt.fitted or attempt.raised:
             break
     return made
@@ -80,7 +82,7 @@ def _affordable_batch(bench: Bench) -> int:
 
 
 class _Learner:
-    """Adam on float32 copies, at a rate that rises while the loss falls and halves when it does not.
+    """Adam on float32 copies, at a rate that rises while the loss falls, and else halves.
 
     No one rate suits both a pretrained model and a small random one, and the configured rate is
     meant for thousands of steps. Each weight starts at a rate that is inverse to its fan-in.
@@ -100,7 +102,10 @@ class _Learner:
             [{"params": group, "lr": rate} for rate, group in groups.items()],
             betas=(0.8, 0.9),
             eps=1e-10,
-            fused=all(master.device.type in ("cpu", "cuda") and master.is_contiguous() for master in self._masters),
+            fused=all(
+                master.device.type in ("cpu", "cuda") and master.is_contiguous()
+                for master in self._masters
+            ),
         )
         self._boost, self._last_loss = 1.0, math.inf
 

@@ -28,7 +28,7 @@ def telling_rows(bench: Bench, split: Split) -> list[int]:
     groups: dict[bytes, list[int]] = {}
     for example in useful:
         per_row = task.targets in example.columns and not (task.per_token or task.predicts_tokens)
-        label = example.columns[task.targets or ""].tobytes() if per_row else b""
+        label = example.columns[task.targets].tobytes() if per_row else b""
         groups.setdefault(label, []).append(example.row)
     turns = itertools.chain.from_iterable(itertools.zip_longest(*groups.values()))
     return [row for row in turns if row is not None]
@@ -71,14 +71,18 @@ def batch_of(bench: Bench, numbers: list[int], width: int | None = WIDTH) -> Any
         return batch
     short = cropped(batch, width, trace.has_decoder(bench.trainer.model))
     kept = _telling(short, traced.task)
-    return short if kept[1] and (traced.task.per_token or kept == _telling(batch, traced.task)) else batch
+    return (
+        short
+        if kept[1] and (traced.task.per_token or kept == _telling(batch, traced.task))
+        else batch
+    )
 
 
 def _telling(batch: Any, task: Task) -> tuple[int, bool]:
     """Return the count of distinct rows, and whether anything is supervised."""
     columns = columns_of(batch)
     distinct = len(columns[task.tokens].unique(dim=0)) if task.tokens in columns else 0
-    targets = columns.get(task.targets or "")
+    targets = columns.get(task.targets)
     if targets is None or not task.picks_class:
         return distinct, True
     counted = targets[..., task.shift :] if task.shift else targets

@@ -24,7 +24,11 @@ class Ragged:
     def of(cls, rows: Sequence[Array]) -> Ragged:
         offsets = np.cumsum([0, *(row.size for row in rows)])
         widths = np.array([row.shape[-1] if row.ndim else 1 for row in rows])
-        return cls(np.concatenate([row.ravel() for row in rows if row.size] or [[]]), offsets, widths)
+        return cls(
+            np.concatenate([row.ravel() for row in rows if row.size] or [np.zeros(0, np.int64)]),
+            offsets,
+            widths,
+        )
 
     def __len__(self) -> int:
         return len(self.widths)

@@ -105,7 +105,7 @@ def heads(bench: Bench) -> list[Head]:
 @probe("reading the spans of every row")
 def stray_spans(bench: Bench, ignore: int | None) -> Scan | None:
     task = trace.task(bench)
-    if not isinstance(task, Span) or task.tokens is None:
+    if not isinstance(task, Span) or not task.tokens:
         return None
 
     def rule(starts: Ragged, ends: Ragged, tokens: Ragged) -> Array:
@@ -120,11 +120,12 @@ def stray_spans(bench: Bench, ignore: int | None) -> Scan | None:
 @probe("reading the labels of every row")
 def stray_probabilities(bench: Bench) -> Scan | None:
     task = trace.task(bench)
-    if not isinstance(task, MultiLabel) or task.targets is None:
+    if not isinstance(task, MultiLabel) or not task.targets:
         return None
 
     def rule(labels: Ragged) -> Array:
-        return labels.outside(1 + 1e-6) | (np.diff(labels.offsets) != task.classes)
+        flags: Array = labels.outside(1 + 1e-6) | (np.diff(labels.offsets) != task.classes)
+        return flags
 
     return scan(bench, [task.targets], rule)
 
@@ -135,7 +136,8 @@ def rewards_negative(bench: Bench, found: Scan) -> bool:
     batch = hits.split.batch(hits.rows[:1] * hits.split.batch_size)
 
     def run(live: Live) -> bool:
-        with KernelGuard(forgiving=True) as guard:
+        guard = KernelGuard(forgiving=True)
+        with guard:
             live.forward(batch)
         return guard.averages_negative_targets
 
@@ -171,7 +173,7 @@ def lengths(bench: Bench) -> list[Lengths]:
 
 def _limits(bench: Bench) -> Iterator[Limit]:
     traced = trace.trace(bench)
-    config = getattr(bench.trainer.model, "config", None)
+    config: Any = getattr(bench.trainer.model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     for table in traced.positions:
         offsets = range(table.limit, table.rows + 1)
@@ -179,7 +181,7 @@ def _limits(bench: Bench) -> Iterator[Limit]:
         setting = next((key for key in keys if getattr(config, key, None) in offsets), None)
         yield Limit(table.column, table.limit, table, setting, getattr(config, setting or "", None))
     task = traced.task
-    sides: list[tuple[str | None, Sequence[str]]] = [(task.tokens, _DECLARED)]
+    sides: list[tuple[str, Sequence[str]]] = [(task.tokens, _DECLARED)]
     if task.writes_text and not task.per_token:
         sides.append((task.targets, ("max_target_positions", *_DECLARED)))
     for column, keys_for_side in sides:
@@ -223,7 +225,7 @@ def _measure(bench: Bench, column: str, limit: Limit | None) -> Lengths:
 
 def _fullest_breaks(bench: Bench, column: str, limit: Limit, found: Scan) -> bool:
     mask = trace.task(bench).mask
-    if limit.table is None or mask is None or column != trace.task(bench).tokens:
+    if limit.table is None or not mask or column != trace.task(bench).tokens:
         return False
     full = scan(bench, [mask], lambda real: real.count(real.values != 0) > limit.tokens)
     if not full or not breaks_the_model(bench, full):

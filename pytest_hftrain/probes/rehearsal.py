@@ -163,7 +163,7 @@ def _run(bench: Bench, updates: Updates, count: int, chosen: evaluation.Plan | N
     run = Rehearsal(updates, count)
     with bench.borrowed() as trainer, Patches() as patches:
         director = Director(bench, lambda step: step >= STEPS, evaluates=chosen is not None)
-        memory = MemoryWatch(trainer, patches)
+        memory = MemoryWatch(trainer)
         stage(bench, trainer, updates, [memory, director])
         run.gradients, run.memory = GradientWatch(trainer, patches).facts, memory.facts
         run.evaluation = EvaluationWatch(trainer, patches, chosen).facts if chosen else None

@@ -42,7 +42,9 @@ def what_metrics_expected(bench: Bench) -> tuple[Repair, ...]:
         parts = call.prediction.predictions, call.prediction.label_ids
         for repair in repairs:
             parts = _REPAIRS[repair](*parts)
-        compute_metrics(duplicate(call.prediction, predictions=parts[0], label_ids=parts[1]), **call.keywords)
+        compute_metrics(
+            duplicate(call.prediction, predictions=parts[0], label_ids=parts[1]), **call.keywords
+        )
 
     with bench.borrowed() as trainer:
         for count in (0, 1, 2):

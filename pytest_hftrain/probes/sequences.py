@@ -35,13 +35,13 @@ class Tokens:
 def sequences_of(found: Example, task: Task) -> Iterator[Tokens]:
     """Yield a row's sequences: one, the two of a pair, or one for each choice."""
     empty = np.zeros((1, 0), np.int64)
-    ids = _as_rows(found.columns.get(task.tokens or "", empty))
-    mask = _as_rows(found.columns.get(task.mask or "", np.ones_like(ids)))
+    ids = _as_rows(found.columns.get(task.tokens, empty))
+    mask = _as_rows(found.columns.get(task.mask, np.ones_like(ids)))
     mask = mask if mask.shape == ids.shape else np.ones_like(ids)
     if isinstance(task, Pairs) and task.answers in found.columns:
         labels = np.where(_as_rows(found.columns[task.answers]) != 0, ids, IGNORE)
     else:
-        labels = _as_rows(found.columns.get(task.targets or "", empty))
+        labels = _as_rows(found.columns.get(task.targets, empty))
     for index in range(len(ids)):
         own = labels[index] if len(labels) == len(ids) else labels.ravel()
         supervised = (own != IGNORE) & (own != task.ignore)
@@ -50,7 +50,11 @@ def sequences_of(found: Example, task: Task) -> Iterator[Tokens]:
 
 
 def _as_rows(values: Array) -> Array:
-    return values.reshape(-1, values.shape[-1]) if values.ndim > 1 and values.size else values.reshape(1, -1)
+    return (
+        values.reshape(-1, values.shape[-1])
+        if values.ndim > 1 and values.size
+        else values.reshape(1, -1)
+    )
 
 
 @probe("laying out the sampled rows")
@@ -65,11 +69,15 @@ def are_blocks(sequences: list[Tokens]) -> bool:
     lengths = [int(tokens.real.sum()) for tokens in sequences]
     whole = [t.supervised.sum() >= 0.8 * (n - 1) for t, n in zip(sequences, lengths, strict=True)]
     full = np.mean(np.equal(lengths, max(lengths)))
-    return bool(np.mean(whole) >= 0.9 and (full >= 0.9 or sum(n != max(lengths) for n in lengths) == 1))
+    return bool(
+        np.mean(whole) >= 0.9 and (full >= 0.9 or sum(n != max(lengths) for n in lengths) == 1)
+    )
 
 
 def masked_before_collator(bench: Bench, tokens: Tokens) -> bool:
     """Whether the row came to the collator with the labels that it has now."""
     loaded = examples.sampled_row(bench, train_split(bench), tokens.row).loaded
-    given = loaded.get(trace.task(bench).targets or "")
-    return given is not None and int((given != IGNORE).sum()) == int((tokens.labels != IGNORE).sum())
+    given = loaded.get(trace.task(bench).targets)
+    return given is not None and int((given != IGNORE).sum()) == int(
+        (tokens.labels != IGNORE).sum()
+    )

@@ -54,7 +54,9 @@ class Hits:
         among = counted(self.examined, "row") + ("" if whole else " examined")
         # Row numbers have no separators, so that they can be pasted.
         first = ", ".join(map(str, self.rows[:3]))
-        return f"{self.count:,} of {among}; " + (f"first: {first}" if self.count > 1 else f"row {first}")
+        return f"{self.count:,} of {among}; " + (
+            f"first: {first}" if self.count > 1 else f"row {first}"
+        )
 
 
 @dataclass(frozen=True)

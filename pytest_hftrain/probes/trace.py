@@ -1,4 +1,4 @@
-"""Follows one small batch through the model, to learn the task and the limits of the real modules."""
+"""Follows one small batch through the model, to learn the task and the modules' limits."""
 
 from __future__ import annotations
 
@@ -73,7 +73,9 @@ def trace(bench: Bench) -> Trace:
             return Trace(Rollouts(), may_crop=False, may_shrink=False)
         batch = cropped(batch, WIDTH, has_decoder(bench.trainer.model)) if crop else batch
         result = Trace(may_crop=crop, may_shrink=count == few)
-        outcome = inside_training(bench, batch, functools.partial(_follow, bench, batch, count, result))
+        outcome = inside_training(
+            bench, batch, functools.partial(_follow, bench, batch, count, result)
+        )
         result.raised = result.raised or outcome
         if result.raised is None:
             return result
@@ -106,8 +108,10 @@ def _follow(bench: Bench, batch: Any, row_count: int, result: Trace, live: Live)
     result.tables, result.positions = wiring.tables(live.model, trip.batch, guard.lookups)
     result.heads = wiring.heads(trip.batch, guard.class_losses)
     fed = [table for table in result.tables if table.column and not table.is_shifted]
-    words = max(fed, key=lambda table: (table.rows, "decoder" not in str(table.column)), default=None)
-    tokens = words.column if words else "input_ids" if "input_ids" in trip.batch else None
+    words = max(
+        fed, key=lambda table: (table.rows, "decoder" not in str(table.column)), default=None
+    )
+    tokens = str(words.column) if words else "input_ids" if "input_ids" in trip.batch else ""
     names = [*live.trainer.label_names, "labels", *(head.column for head in result.heads), "label"]
     ignores = [head.ignore for head in result.heads]
     result.task = detect(
@@ -175,16 +179,19 @@ def _rewarded(trip: Pass) -> torch.Tensor | None:
     return None
 
 
-def _is_causal(live: Live, batch: Any, tokens: str | None) -> bool:
+def _is_causal(live: Live, batch: Any, tokens: str) -> bool:
     """Change the last tokens of every row, and see whether the first scores notice."""
-    if tokens is None:
+    if not tokens:
         return False
     ids = columns_of(batch)[tokens]
     kept = (ids.shape[1] + 1) // 2
     other = torch.cat([ids[:, :kept], (ids[:, kept:] + 1) % max(int(ids.max()), 2)], 1)
     try:
         with KernelGuard(forgiving=True):
-            first, second = live.scores_for(batch), live.scores_for(replaced(batch, {tokens: other}))
+            first, second = (
+                live.scores_for(batch),
+                live.scores_for(replaced(batch, {tokens: other})),
+            )
     except (TypeError, ValueError, RuntimeError, IndexError, KeyError):
         return bool(getattr(live.model, "can_generate", bool)())
     assert first is not None and second is not None

@@ -23,7 +23,12 @@ def write(run: Run, path: Path) -> None:
         }
         for setup in run.setups.values()
     ]
-    report = {"format": FORMAT, "partial": run.is_partial, "environment": run.environment, "setups": setups}
+    report = {
+        "format": FORMAT,
+        "partial": run.is_partial,
+        "environment": run.environment,
+        "setups": setups,
+    }
     path.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n", "utf-8")
 
 

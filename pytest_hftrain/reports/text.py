@@ -20,7 +20,9 @@ def finding(verdict: Verdict, rerun: Sequence[str]) -> str:
     message, _, fix = found.message.partition("\n\nFix      ")
     parts = [message]
     if found.frames:
-        frames = (f"  {printable(str(f))}\n    {printable(f.source)}".rstrip() for f in found.frames)
+        frames = (
+            f"  {printable(str(f))}\n    {printable(f.source)}".rstrip() for f in found.frames
+        )
         parts.append("\n".join(frames))
     if found.output:
         parts.append("\n".join(f"  | {printable(line)}" for line in found.output.splitlines()))
@@ -34,13 +36,18 @@ def finding(verdict: Verdict, rerun: Sequence[str]) -> str:
 def environment(found: Mapping[str, Any]) -> list[str]:
     libraries = ", ".join(f"{name} {version}" for name, version in found["libraries"].items())
     cards = ", ".join(f"{count} x {name}" for name, count in Counter(found["gpus"]).items())
-    return [f"hftrain: {libraries}", f"hftrain: {f'{cards}, driver ' + found['driver'] if cards else 'no NVIDIA GPU'}"]
+    return [
+        f"hftrain: {libraries}",
+        f"hftrain: {f'{cards}, driver ' + found['driver'] if cards else 'no NVIDIA GPU'}",
+    ]
 
 
 def setup_summary(run: Run, setup: SetupResult) -> Iterator[str]:
     verdicts = run.verdicts_of(setup)
     counts = Counter(verdict.finding.outcome for verdict in verdicts)
-    tally = ", ".join(f"{counts[outcome]} {outcome.value}" for outcome in Outcome if counts[outcome])
+    tally = ", ".join(
+        f"{counts[outcome]} {outcome.value}" for outcome in Outcome if counts[outcome]
+    )
     yield printable(f"{setup.name}: {tally}")
     lines = list(_identity(setup.identity))
     lines += [("sandbox", note) for note in setup.substitutions]
@@ -70,4 +77,6 @@ def results(run: Run, setup: SetupResult) -> Iterator[str]:
         found = verdict.finding
         if found.outcome in (Outcome.PASSED, Outcome.SKIPPED):
             yield f"  {found.outcome.value:<8}  {verdict.check}: {printable(found.headline)}"
-            yield from (printable(f"{'':14}{label}: {text}") for label, text in found.evidence.items())
+            yield from (
+                printable(f"{'':14}{label}: {text}") for label, text in found.evidence.items()
+            )

@@ -7,7 +7,7 @@ import re
 import signal
 from pathlib import Path
 
-from pytest_hftrain.core.finding import Finding, Frame, Outcome
+from pytest_hftrain.core.finding import Finding, Frame, Outcome, place
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.setup.mirror import original_path
 from pytest_hftrain.setup.sandbox import MIRROR_FOLDER, frames_for_user
@@ -20,7 +20,7 @@ _LINES_OF_OUTPUT = 12
 def finding(settings: Settings, scratch: Path, doing: str, code: int | None) -> Finding:
     """`code` is the worker's exit status, or None where it was stopped at the time limit."""
     frames = _stack(settings, scratch)
-    evidence = {"at": str(frame) for frame in frames[-1:]}
+    evidence = place(frames)
     outcome, fix = Outcome.FAILED, ""
     if code is None:
         outcome = Outcome.ERRORED
@@ -36,7 +36,9 @@ def finding(settings: Settings, scratch: Path, doing: str, code: int | None) -> 
         headline = f"The process {verb} ({name}) while {doing}."
         fix = "see whether memory ran out, the usual sender of this signal" * (name == "SIGKILL")
     lines = (scratch / OUTPUT_FILE).read_text("utf-8", "replace").splitlines()
-    return Finding(outcome, headline, evidence, fix, frames=frames, output="\n".join(lines[-_LINES_OF_OUTPUT:]))
+    return Finding(
+        outcome, headline, evidence, fix, frames=frames, output="\n".join(lines[-_LINES_OF_OUTPUT:])
+    )
 
 
 def _stack(settings: Settings, scratch: Path) -> tuple[Frame, ...]:
@@ -47,7 +49,9 @@ def _stack(settings: Settings, scratch: Path) -> tuple[Frame, ...]:
         stack = []
         for file, line, function in re.findall(r'File "(.+)", line (\d+) in (.+)', block):
             real = original_path(scratch / MIRROR_FOLDER, file)
-            stack.append(Frame(real, int(line), function, linecache.getline(real, int(line)).strip()))
+            stack.append(
+                Frame(real, int(line), function, linecache.getline(real, int(line)).strip())
+            )
         if stack:
             return frames_for_user(stack[::-1], settings.cwd)
     return ()

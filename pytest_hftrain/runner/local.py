@@ -13,7 +13,12 @@ from pytest_hftrain.setup.sandbox import Sandbox
 
 
 class LocalRunner:
-    def __init__(self, settings: Settings, announce: Announce = lambda probes, doing: None, keep_errors: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        announce: Announce = lambda probes, doing: None,
+        keep_errors: bool = False,
+    ) -> None:
         self._settings, self._announce, self._keep_errors = settings, announce, keep_errors
         self._bench: Bench | None = None
         self._scratch: Path | None = None

@@ -109,7 +109,9 @@ class RemoteRunner:
         self._worker = worker = _Worker(self._settings)
         self._built = False
         settings = vars(self._settings)
-        worker.send(settings=settings, scratch=str(worker.scratch), path=sys.path, fatal=self._fatal_probes)
+        worker.send(
+            settings=settings, scratch=str(worker.scratch), path=sys.path, fatal=self._fatal_probes
+        )
         self._wait_for("ready", _START_SECONDS)
 
     def _ask(self, name: str) -> Finding:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import random
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -63,6 +64,9 @@ class Bench:
         else:
             self._snapshot.restore_singletons()
         self._lent = True
+        # The libraries are a million objects, which each train() and each count of live tensors
+        # would walk. Frozen, only what is made from here on is looked at.
+        gc.freeze()
         try:
             with seeded():
                 yield trainer
@@ -71,6 +75,8 @@ class Bench:
             spent = replace_iterators and self._snapshot.holds_iterator
             if spent or not self._snapshot.restore():
                 self.discard_trainer()
+            gc.collect()
+            gc.unfreeze()
 
     def discard_trainer(self) -> None:
         self._trainer = self._snapshot = None
@@ -137,7 +143,8 @@ def seeded(seed: int = 0) -> Iterator[None]:
     with torch.random.fork_rng(devices=cards):
         random.seed(seed)
         np.random.seed(seed)
-        torch.manual_seed(seed)
+        on_a_device = bool(cards) or torch.backends.mps.is_available()
+        (torch if on_a_device else torch.default_generator).manual_seed(seed)
         try:
             yield
         finally:

@@ -45,8 +45,8 @@ class Files:
                 setattr(arguments, name, str(self._mirror.place(folder)))
 
     def install(self, patches: Patches) -> None:
-        for owner in (builtins, io):
-            patches.around(owner, "open", self._rerouting(0, "file"))
+        for library in (builtins, io):
+            patches.around(library, "open", self._rerouting(0, "file"))
         patches.around(os, "makedirs", self._rerouting(0, "name"))
         patches.around(shutil, "rmtree", self._rerouting(0, "path"))
         for method in ("open", "mkdir"):

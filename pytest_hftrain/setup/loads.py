@@ -30,6 +30,7 @@ class Loads:
         self.tokenizers: list[Any] = []
         self.wrapped: list[weakref.ref[Any]] = []
         """The models that were given to `get_peft_model`."""
+        self.learns_prompt = False
         self.prepared_after_wrapping = False
         self.prepared_for_kbit = False
 
@@ -45,7 +46,8 @@ class Loads:
             ),
         )
         patches.when_imported(
-            "peft.peft_model", lambda module: patches.around(module.PeftModel, "__init__", self._wrap)
+            "peft.peft_model",
+            lambda module: patches.around(module.PeftModel, "__init__", self._wrap),
         )
         patches.when_imported(
             "peft",
@@ -85,6 +87,7 @@ class Loads:
     def _wrap(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self.wrapped.append(weakref.ref(args[1] if len(args) > 1 else kwargs["model"]))
         original(*args, **kwargs)
+        self.learns_prompt = args[0].active_peft_config.is_prompt_learning
 
     def _prepare(self, original: Callable[..., Any], /, model: Any, *args: Any, **kw: Any) -> Any:
         self.prepared_for_kbit = True

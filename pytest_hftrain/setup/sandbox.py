@@ -82,7 +82,11 @@ class Sandbox:
     def as_users(self, text: str) -> str:
         """Return `text` with paths in the mirror written as the user knows them."""
         text = text.replace(str(self._mirror.cwd) + os.sep, "")
-        drive = self.scratch / MIRROR_FOLDER / self._mirror.cwd.relative_to(self.scratch / MIRROR_FOLDER).parts[0]
+        drive = (
+            self.scratch
+            / MIRROR_FOLDER
+            / self._mirror.cwd.relative_to(self.scratch / MIRROR_FOLDER).parts[0]
+        )
         return text.replace(str(drive), Path(self._settings.cwd).drive)
 
     def raised(self, error: BaseException) -> Raised:

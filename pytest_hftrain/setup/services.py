@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,12 +12,12 @@ from typing import Any
 
 from pytest_hftrain.setup.patches import Patches
 
-_HUB_WRITES = (
+_HUB_WRITES = {
     "create_branch", "create_commit", "create_repo", "create_tag", "delete_branch", "delete_file",
     "delete_files", "delete_folder", "delete_repo", "delete_tag", "move_repo",
     "preupload_lfs_files", "super_squash_history", "update_repo_settings", "upload_file",
     "upload_folder", "upload_large_folder",
-)  # fmt: skip
+}  # fmt: skip
 # Module, class: their `push_to_hub` also reads from the Hub, so it is left out whole.
 _PUSHERS = (
     ("transformers.utils.hub", "PushToHubMixin"),
@@ -50,11 +51,6 @@ class Services:
             }
         )
 
-        def silence_hub(module: Any) -> None:
-            for name in _HUB_WRITES:
-                if hasattr(module.HfApi, name):
-                    self._replace_hub_write(patches, module, name)
-
         def silence_trainer(module: Any) -> None:
             patches.around(module.Trainer, "__init__", self._build_trainer)
             patches.around(module, "get_reporting_integration_callbacks", self._no_trackers)
@@ -70,15 +66,15 @@ class Services:
             "huggingface_hub.constants",
             lambda module: patches.set(module, "HF_HUB_DISABLE_TELEMETRY", True),
         )
-        patches.when_imported("huggingface_hub.hf_api", silence_hub)
+        patches.when_imported(
+            "huggingface_hub.hf_api", functools.partial(self._silence_hub, patches)
+        )
         patches.when_imported("transformers.trainer", silence_trainer)
         patches.when_imported("wandb", lambda module: patches.around(module, "init", _wandb_off))
         for module, owner in _PUSHERS:
             silence_push(module, owner)
 
-    def _replace_hub_write(self, patches: Patches, module: Any, name: str) -> None:
-        """Replace the method, and the code of the functions that were imported bound to it."""
-
+    def _silence_hub(self, patches: Patches, module: Any) -> None:
         def pretend(_original: Any, _api: Any, /, *args: Any, **kwargs: Any) -> Any:
             self._no_push()
             repo = kwargs.get("repo_id", args[0] if args else "repo")
@@ -89,11 +85,14 @@ class Services:
             future.set_result(result)
             return future
 
-        bound = vars(module).get(name)
-        patches.around(module.HfApi, name, pretend)
-        for other in list(sys.modules.values()) if isinstance(bound, MethodType) else ():
-            if getattr(other, "__dict__", {}).get(name) is bound:
-                patches.set(other, name, getattr(module.api, name))
+        for name in _HUB_WRITES:
+            patches.around(module.HfApi, name, pretend)
+        # `from huggingface_hub import create_repo` has bound the old method for good.
+        for other in list(sys.modules.values()):
+            names = getattr(other, "__dict__", {})
+            for name in names.keys() & _HUB_WRITES:
+                if isinstance(names[name], MethodType) and names[name].__self__ is module.api:
+                    patches.set(other, name, getattr(module.api, name))
 
     def _no_push(self, *args: Any, **kwargs: Any) -> None:
         self._note("nothing is pushed to the Hub")

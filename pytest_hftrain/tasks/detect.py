@@ -31,7 +31,7 @@ class Observation:
     row_count: int
     batch: Columns
     scores: torch.Tensor | None
-    tokens: str | None
+    tokens: str
     vocabulary: int | None
     target_names: Sequence[str]
     """Columns that may hold the targets, likeliest first."""
@@ -53,7 +53,7 @@ def detect(seen: Observation) -> Task:
     name = next((name for name in seen.target_names if name in batch), None)
     if name is None:
         paired = seen.tokens and batch[seen.tokens].shape[:-1] == (2 * seen.row_count,)
-        answers = "completion_mask" if "completion_mask" in batch else None
+        answers = "completion_mask" if "completion_mask" in batch else ""
         return kinds.Pairs(**known, answers=answers) if paired else Task(**known)
     targets = batch[name]
     known |= {"targets": name, "ignore": seen.ignore}
@@ -64,12 +64,17 @@ def detect(seen: Observation) -> Task:
     return _per_row(seen, scores, targets, known) if scores.ndim <= 2 else Task(**known)
 
 
-def _mask_of(batch: Columns, tokens: str | None) -> str | None:
-    if tokens is None:
-        return None
+def _mask_of(batch: Columns, tokens: str) -> str:
+    if not tokens:
+        return ""
     stem = tokens.removesuffix("ids")
-    names = (stem.removesuffix("input_") + "attention_mask", stem + "mask", "attention_mask", "mask")
-    return next((n for n in names if n in batch and batch[n].shape == batch[tokens].shape), None)
+    names = (
+        stem.removesuffix("input_") + "attention_mask",
+        stem + "mask",
+        "attention_mask",
+        "mask",
+    )
+    return next((n for n in names if n in batch and batch[n].shape == batch[tokens].shape), "")
 
 
 def _per_position(
@@ -95,7 +100,9 @@ def _shift(rewarded: torch.Tensor | None, targets: torch.Tensor) -> int | None:
     width = targets.shape[1]
     rewarded = rewarded[:, -width:]
     matches = [
-        int(((rewarded[:, : width - shift] == targets[:, shift:]) & (targets[:, shift:] >= 0)).sum())
+        int(
+            ((rewarded[:, : width - shift] == targets[:, shift:]) & (targets[:, shift:] >= 0)).sum()
+        )
         for shift in range(min(3, width))
     ]
     return matches.index(max(matches)) if matches.count(max(matches)) == 1 else None

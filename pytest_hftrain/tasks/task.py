@@ -30,9 +30,10 @@ class Task:
     compares_pairs: ClassVar[bool] = False
     measure: ClassVar[str] = "accuracy"
 
-    tokens: str | None = None
-    mask: str | None = None
-    targets: str | None = None
+    tokens: str = ""
+    """The column of input ids. Like the next two, it is empty where there is none."""
+    mask: str = ""
+    targets: str = ""
     classes: int | None = None
     ignore: int = IGNORE
     shift: int = 0
@@ -117,7 +118,7 @@ class NextToken(TokenClassification):
     def judged(self, targets: torch.Tensor, batch: Columns) -> torch.Tensor:
         """Leave out the places where two rows have read the same and go on differently."""
         judged = super().judged(targets, batch)
-        if self.tokens is None:
+        if not self.tokens:
             return judged
         tokens = batch[self.tokens]
         before = targets.shape[1] - tokens.shape[1]
@@ -222,7 +223,7 @@ class Pairs(Task):
     name = "preference pairs"
     compares_pairs = True
 
-    answers: str | None = None
+    answers: str = ""
     """The column that marks the tokens of the answers, where the model writes them."""
 
     def accuracy(self, scores: torch.Tensor, batch: Columns) -> float | None:

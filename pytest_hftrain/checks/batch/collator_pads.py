@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from pytest_hftrain.probes.collation import Unbatchable
     from pytest_hftrain.probes.splits import Split
 
-_SEEN_AS = '"expected sequence of length", "stack expects each tensor to be equal size", "Unable to create tensor"'
+_SEEN_AS = (
+    '"expected sequence of length", "stack expects each tensor to be equal size", "Unable to create'
+    ' tensor"'
+)
 
 
 @check(needs=["rows_load"], explained_by=["inputs_reach_model"])
@@ -35,14 +38,28 @@ def collator_pads(bench: Bench) -> Finding:
 def _unbatchable(bench: Bench, split: Split, rows: list[int], trouble: Unbatchable) -> Finding:
     collator = bench.trainer.data_collator
     name = getattr(collator, "__name__", type(collator).__name__)
-    evidence = {split.name: f"smallest batch that fails: {'row' if len(rows) == 1 else 'rows'} {listed(rows)}"}
+    evidence = {
+        split.name: (
+            f"smallest batch that fails: {'row' if len(rows) == 1 else 'rows'} {listed(rows)}"
+        )
+    }
     evidence |= {column: f"lengths {listed(found)}" for column, found in trouble.lengths.items()}
     headline, fix = _cause(bench, split, rows, trouble, name)
     seen_as = _SEEN_AS if trouble.lengths else ""
-    return failed(headline, evidence, fix=fix, seen_as=seen_as, raised=trouble.raised, split=split.name, rows=rows)
+    return failed(
+        headline,
+        evidence,
+        fix=fix,
+        seen_as=seen_as,
+        raised=trouble.raised,
+        split=split.name,
+        rows=rows,
+    )
 
 
-def _cause(bench: Bench, split: Split, rows: list[int], trouble: Unbatchable, name: str) -> tuple[str, str]:
+def _cause(
+    bench: Bench, split: Split, rows: list[int], trouble: Unbatchable, name: str
+) -> tuple[str, str]:
     text = trouble.raised.text if trouble.raised else ""
     if "padding token" in text or ("pad_token" in text and not trouble.lengths):
         return (
@@ -54,7 +71,11 @@ def _cause(bench: Bench, split: Split, rows: list[int], trouble: Unbatchable, na
         is_target = "label" in column
         return (
             f"{name} cannot make a tensor of the column {column!r}, which holds text.",
-            f"dataset.class_encode_column({column!r})" if is_target else f"dataset.remove_columns({trouble.text_columns!r})",
+            (
+                f"dataset.class_encode_column({column!r})"
+                if is_target
+                else f"dataset.remove_columns({trouble.text_columns!r})"
+            ),
         )
     if not trouble.lengths:
         return f"{name} raises on a batch of {counted(len(rows), 'row')}.", ""
@@ -62,17 +83,29 @@ def _cause(bench: Bench, split: Split, rows: list[int], trouble: Unbatchable, na
     if usual := probes.collation.usual_length(bench, split, column):
         row, length = next((r, n) for r, n in zip(rows, lengths, strict=True) if n != usual)
         return (
-            f"Row {row} has {column} of length {length} where the other rows have {usual}, and {name} does not pad it.",
+            (
+                f"Row {row} has {column} of length {length} where the other rows have {usual}, and"
+                f" {name} does not pad it."
+            ),
             "drop or pad that row, or use a collator that pads",
         )
     if trouble.pads_ids:
         return (
             f"{name} pads input_ids, but does not pad {listed(trouble.lengths)}.",
-            "DataCollatorForSeq2Seq or DataCollatorForTokenClassification, which pad labels with -100"
-            if "labels" in trouble.lengths
-            else "pad that column in the collator, or remove it",
+            (
+                "DataCollatorForSeq2Seq or DataCollatorForTokenClassification, which pad labels"
+                " with -100"
+                if "labels" in trouble.lengths
+                else "pad that column in the collator, or remove it"
+            ),
         )
     if "input_ids" not in trouble.lengths:
-        return f"Rows differ in the size of {column}, and {name} does not pad it.", "pad or resize them to one size"
+        return (
+            f"Rows differ in the size of {column}, and {name} does not pad it.",
+            "pad or resize them to one size",
+        )
     padder = "DataCollatorForSeq2Seq" if "labels" in trouble.lengths else "DataCollatorWithPadding"
-    return f"Rows differ in length, and {name} does not pad them.", f"Trainer(data_collator={padder}(tokenizer))"
+    return (
+        f"Rows differ in length, and {name} does not pad them.",
+        f"Trainer(data_collator={padder}(tokenizer))",
+    )

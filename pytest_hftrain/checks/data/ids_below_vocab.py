@@ -28,7 +28,8 @@ def ids_below_vocab(bench: Bench) -> Finding:
     for table in tables:
         if table.stray is not None:
             return failed(
-                f"The decoder starts from id {table.stray}, but {table.name} has {counted(table.rows, 'row')}.",
+                f"The decoder starts from id {table.stray}, but {table.name} has"
+                f" {counted(table.rows, 'row')}.",
                 fix="set config.decoder_start_token_id to an id of this vocabulary",
                 seen_as=_SEEN_AS,
             )
@@ -40,7 +41,9 @@ def ids_below_vocab(bench: Bench) -> Finding:
             return _out_of_range(bench, table, scan)
     if not scans:
         return skipped("No column of the batch was seen to index an embedding table.")
-    sizes = listed(dict.fromkeys(f"{t.column} below {t.rows:,}" for t in tables if not t.is_shifted))
+    sizes = listed(
+        dict.fromkeys(f"{t.column} below {t.rows:,}" for t in tables if not t.is_shifted)
+    )
     evidence = covered(hits for scan in scans for hits in scan.hits)
     return passed(f"The ids fit: {sizes}.", evidence, rows=counts(scans[0]))
 
@@ -59,12 +62,16 @@ def _out_of_range(bench: Bench, table: Table, scan: Scan) -> Finding:
         evidence["tokenizer"] = counted(len(tokenizer), "token")
         fix = "model.resize_token_embeddings(len(tokenizer)), after adding tokens"
         if bad not in tokenizer.get_added_vocab().values():
-            fix = f"use the model's own tokenizer or, training from scratch, vocab_size={len(tokenizer)}"
+            fix = (
+                "use the model's own tokenizer or, training from scratch,"
+                f" vocab_size={len(tokenizer)}"
+            )
     else:
         fix = "encode the rows with the model's own tokenizer"
     name = probes.text.token_name(bench, bad) if is_words else bad
     return failed(
-        f"The embedding table {table.name} has {counted(table.rows, 'row')}, but {table.column} holds id {name}.",
+        f"The embedding table {table.name} has {counted(table.rows, 'row')}, but {table.column}"
+        f" holds id {name}.",
         evidence,
         fix=fix,
         seen_as=_SEEN_AS,

@@ -39,8 +39,12 @@ def inputs_reach_model(bench: Bench) -> Finding:
     if finding := _diagnose(bench, splits[0], traced) or _lacking_in_evaluation(bench, traced):
         return finding
     if traced.received is None:
-        return skipped("The step does not call the model with the batch, so nothing was seen to reach it.")
-    return passed(f"The model gets {listed(traced.received, 8) or 'its inputs'}: {traced.task.name}.")
+        return skipped(
+            "The step does not call the model with the batch, so nothing was seen to reach it."
+        )
+    return passed(
+        f"The model gets {listed(traced.received, 8) or 'its inputs'}: {traced.task.name}."
+    )
 
 
 def _lost(bench: Bench, split: Split) -> Finding | None:
@@ -50,7 +54,9 @@ def _lost(bench: Bench, split: Split) -> Finding | None:
     raised = split.raised or (failures[0].raised if failures else None)
     if raised is None:
         return None
-    asked = [name for name in offer.dropped if raised.kind == "KeyError" and repr(name) in raised.text]
+    asked = [
+        name for name in offer.dropped if raised.kind == "KeyError" and repr(name) in raised.text
+    ]
     no_columns = "No columns in the dataset" in raised.text
     if asked or (no_columns and probes.inputs.has_transform(split)):
         reader = "collator" if failures and failures[0].in_collator else "transform"
@@ -64,7 +70,9 @@ def _lost(bench: Bench, split: Split) -> Finding | None:
     in_collator = bool(failures) and failures[0].in_collator
     kept_text = [name for name in offer.text if name not in offer.dropped]
     by_default = raised.frames and "transformers/" in raised.frames[-1].file
-    if no_columns or (in_collator and (by_default or not kept_text) and not probes.inputs.has_transform(split)):
+    if no_columns or (
+        in_collator and (by_default or not kept_text) and not probes.inputs.has_transform(split)
+    ):
         return _without_input(bench, split)
     return None
 
@@ -84,7 +92,10 @@ def _without_input(bench: Bench, split: Split) -> Finding | None:
     elif "input_ids" in missing and (offer.text or "list" in offer.kinds.values()):
         headline += ": the text was not tokenized"
         column = next(iter(offer.text), "text")
-        fix = f"pass the result of dataset.map(lambda rows: tokenizer(rows[{column!r}]), batched=True)"
+        fix = (
+            f"pass the result of dataset.map(lambda rows: tokenizer(rows[{column!r}]),"
+            " batched=True)"
+        )
     else:
         fix = f"run the model's processor over the rows, so that each has {listed(missing)}"
     return failed(headline + ".", evidence, fix=fix)
@@ -97,7 +108,12 @@ def _diagnose(bench: Bench, split: Split, traced: Trace) -> Finding | None:
     if offer.dropped:
         evidence["dropped as unused"] = listed(offer.dropped, 8)
     read = [name for name in offer.dropped if name not in traced.batch_keys]
-    read = [n for n in read if n in traced.asked_in_vain or (raised and raised.kind == "KeyError" and repr(n) in raised.text)]
+    read = [
+        n
+        for n in read
+        if n in traced.asked_in_vain
+        or (raised and raised.kind == "KeyError" and repr(n) in raised.text)
+    ]
     if read:
         return failed(
             f"The loss reads {listed(map(repr, read))}, and the Trainer drops that column because "
@@ -113,12 +129,26 @@ def _diagnose(bench: Bench, split: Split, traced: Trace) -> Finding | None:
         fix = f"remove {name!r} from the rows, or take it as an argument of forward"
         if name in _TARGET_NAMES:
             fix = "use a model with a head and a loss, such as AutoModelForSequenceClassification"
-        return failed(f"{wants.model} is given {name!r}, which it does not take.", evidence, fix=fix, raised=raised)
-    has_targets = any(name in traced.batch_keys for name in (*_TARGET_NAMES, *bench.trainer.label_names))
-    asks_for_targets = raised.kind == "KeyError" and "label" in raised.text
-    if not has_targets and (traced.output_keys or asks_for_targets) and "loss" not in traced.output_keys:
         return failed(
-            "No targets reach the model, so there is no loss.", evidence, fix=_target_fix(bench, split), raised=raised
+            f"{wants.model} is given {name!r}, which it does not take.",
+            evidence,
+            fix=fix,
+            raised=raised,
+        )
+    has_targets = any(
+        name in traced.batch_keys for name in (*_TARGET_NAMES, *bench.trainer.label_names)
+    )
+    asks_for_targets = raised.kind == "KeyError" and "label" in raised.text
+    if (
+        not has_targets
+        and (traced.output_keys or asks_for_targets)
+        and "loss" not in traced.output_keys
+    ):
+        return failed(
+            "No targets reach the model, so there is no loss.",
+            evidence,
+            fix=_target_fix(bench, split),
+            raised=raised,
         )
     if wants.main_input not in traced.batch_keys or _MISSING_INPUT.search(raised.text):
         return _without_input(bench, split)
@@ -134,8 +164,12 @@ def _target_fix(bench: Bench, split: Split) -> str:
     numbers = [name for name in numbers if name not in ("id", "idx", "index")]
     lists = [name for name in offer.dropped if offer.kinds[name] == "list"]
     if candidate := nearest("labels", offer.dropped) or next(iter(numbers + lists), None):
-        return f"if {candidate!r} holds the targets: dataset.rename_column({candidate!r}, {wanted!r})"
-    return f"give the rows {wanted}; for a language model, DataCollatorForLanguageModeling makes them"
+        return (
+            f"if {candidate!r} holds the targets: dataset.rename_column({candidate!r}, {wanted!r})"
+        )
+    return (
+        f"give the rows {wanted}; for a language model, DataCollatorForLanguageModeling makes them"
+    )
 
 
 def _lacking_in_evaluation(bench: Bench, traced: Trace) -> Finding | None:

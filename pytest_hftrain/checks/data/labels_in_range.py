@@ -47,7 +47,8 @@ def _without_classes(bench: Bench) -> Finding:
     names = probes.labels.class_names(bench, probes.splits.train_split(bench))
     if task.classes == 1 and task.measure != "accuracy" and len(names) > 2:
         return failed(
-            f"The head has 1 output, so it is trained as a regression, but the data has {len(names)} classes.",
+            "The head has 1 output, so it is trained as a regression, but the data has"
+            f" {len(names)} classes.",
             {"label names": listed(names, 8)},
             fix=f"from_pretrained(..., num_labels={len(names)}), unless the classes are a scale",
             mild=True,
@@ -59,7 +60,10 @@ def _out_of_range(bench: Bench, head: Head, scan: Scan) -> Finding:
     values, task = scan.values, probes.trace.task(bench)
     bad = int(values[((values < 0) | (values >= head.classes)) & (values != head.ignore)].flat[0])
     evidence = offenders(scan)
-    size = f"The {'output layer' if task.predicts_tokens else 'classification head'} has {counted(head.classes, 'output')}"
+    size = (
+        f"The {'output layer' if task.predicts_tokens else 'classification head'} has"
+        f" {counted(head.classes, 'output')}"
+    )
     headline = f"{size}, but the data has label {bad}."
     if bad < 0:
         headline = f"The data has label {bad}, but the loss ignores only {head.ignore}."
@@ -78,32 +82,58 @@ def _out_of_range(bench: Bench, head: Head, scan: Scan) -> Finding:
         if used == list(range(1, head.classes + 1)):
             fix = f"the labels run from 1 to {head.classes}: subtract 1, so that they count from 0"
         elif bad not in used[: head.classes + 1] or (bad > head.classes and bad - 1 not in used):
-            fix = f"correct these rows, or number the classes from 0 without gaps and set num_labels to their count"
-    return failed(headline, evidence, fix=fix, seen_as=_SEEN_AS, limit=head.classes, value=bad, rows=counts(scan))
+            fix = (
+                "correct these rows, or number the classes from 0 without gaps and set num_labels"
+                " to their count"
+            )
+    return failed(
+        headline,
+        evidence,
+        fix=fix,
+        seen_as=_SEEN_AS,
+        limit=head.classes,
+        value=bad,
+        rows=counts(scan),
+    )
 
 
 def _judge_spans(scan: Scan) -> Finding:
     if not scan:
-        return passed("Every answer span lies within its row.", covered(scan.hits), rows=counts(scan))
+        return passed(
+            "Every answer span lies within its row.", covered(scan.hits), rows=counts(scan)
+        )
     start, end, tokens = scan.broken[0].values
     return failed(
-        f"An answer spans tokens {start[0]} to {end[0]}, in a row of {counted(len(tokens), 'token')}.",
+        f"An answer spans tokens {start[0]} to {end[0]}, in a row of"
+        f" {counted(len(tokens), 'token')}.",
         offenders(scan),
-        fix="make start_positions and end_positions token indices, not character offsets, with "
-        "return_offsets_mapping=True; point both at token 0 where the answer was cut off",
+        fix=(
+            "make start_positions and end_positions token indices, not character offsets, with "
+            "return_offsets_mapping=True; point both at token 0 where the answer was cut off"
+        ),
         rows=counts(scan),
     )
 
 
 def _judge_multi_label(bench: Bench, scan: Scan) -> Finding:
     outputs = probes.trace.task(bench).classes or 0
-    if not scan or (scan.values.min(initial=0) < 0 and not probes.ranges.rewards_negative(bench, scan)):
-        return passed(f"Every row has {counted(outputs, 'label')} from 0 to 1.", covered(scan.hits), rows=counts(scan))
+    if not scan or (
+        scan.values.min(initial=0) < 0 and not probes.ranges.rewards_negative(bench, scan)
+    ):
+        return passed(
+            f"Every row has {counted(outputs, 'label')} from 0 to 1.",
+            covered(scan.hits),
+            rows=counts(scan),
+        )
     values = scan.values
     return failed(
-        f"The multi-label head has {counted(outputs, 'output')} and takes labels from 0 to 1, but a row "
-        f"has {counted(values.size, 'label')} from {values.min(initial=0):g} to {values.max(initial=0):g}.",
+        f"The multi-label head has {counted(outputs, 'output')} and takes labels from 0 to 1, but a"
+        f" row has {counted(values.size, 'label')} from {values.min(initial=0):g} to"
+        f" {values.max(initial=0):g}.",
         offenders(scan),
-        fix=f"give each row {outputs} floats, 1.0 for each class that it has; num_labels must be that count",
+        fix=(
+            f"give each row {outputs} floats, 1.0 for each class that it has; num_labels must be"
+            " that count"
+        ),
         rows=counts(scan),
     )

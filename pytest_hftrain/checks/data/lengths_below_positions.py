@@ -30,13 +30,19 @@ def lengths_below_positions(bench: Bench) -> Finding:
             return _too_long(lengths)
     sentences = [
         f"The longest {found.column} has {found.longest:,} tokens, "
-        + (f"of {found.limit.tokens:,} that fit." if found.limit and not found.scan else "and the model takes it.")
+        + (
+            f"of {found.limit.tokens:,} that fit."
+            if found.limit and not found.scan
+            else "and the model takes it."
+        )
         for found in measured
     ]
     first = measured[0]
     evidence = covered(hits for found in measured for hits in found.scan.hits)
     limit = first.limit.tokens if first.limit else None
-    return passed(" ".join(sentences), evidence, longest=first.longest, limit=limit, rows=counts(first.scan))
+    return passed(
+        " ".join(sentences), evidence, longest=first.longest, limit=limit, rows=counts(first.scan)
+    )
 
 
 def _too_long(lengths: Lengths) -> Finding:
@@ -54,7 +60,8 @@ def _too_long(lengths: Lengths) -> Finding:
         fix += f"; or, for a model trained from scratch, {limit.setting}={needed}"
     holds = "holds" if lengths.crashes else "was made for"
     return failed(
-        f"The model {holds} {limit.tokens:,} tokens, but {lengths.column} has rows of up to {lengths.longest:,}.",
+        f"The model {holds} {limit.tokens:,} tokens, but {lengths.column} has rows of up to"
+        f" {lengths.longest:,}.",
         evidence,
         fix=fix,
         seen_as=f'{DEVICE_ASSERT}, "The size of tensor a must match"' if lengths.crashes else "",

@@ -24,7 +24,9 @@ def rows_load(bench: Bench) -> Finding:
     for split in probes.splits.all_splits(bench):
         if split.raised:
             place = f"at row {len(split)}" if split.is_stream else "before its first row"
-            return failed(f"The {split.name} data raises {split.raised.kind} {place}.", raised=split.raised)
+            return failed(
+                f"The {split.name} data raises {split.raised.kind} {place}.", raised=split.raised
+            )
         if not len(split) or (split.is_training and probes.splits.yields_no_batch(split)):
             return _empty(split.name, len(split), split.batch_size)
         reading = probes.loading.load(bench, split)
@@ -38,10 +40,14 @@ def rows_load(bench: Bench) -> Finding:
 def _empty(name: str, rows: int, batch_size: int) -> Finding:
     if rows:
         return failed(
-            f"The {name} data has {counted(rows, 'row')}, fewer than one batch of {batch_size}, and short batches are dropped.",
+            f"The {name} data has {counted(rows, 'row')}, fewer than one batch of {batch_size}, and"
+            " short batches are dropped.",
             fix="TrainingArguments(dataloader_drop_last=False), or a smaller batch",
         )
-    return failed(f"The {name} data has no rows.", fix="look at the filter, the split or the length limit that made it")
+    return failed(
+        f"The {name} data has no rows.",
+        fix="look at the filter, the split or the length limit that made it",
+    )
 
 
 def _unloadable(bench: Bench, reading: Reading) -> Finding:

@@ -38,8 +38,15 @@ def stop_token_trained(bench: Bench) -> Finding:
     blocks = task.per_token and probes.sequences.are_blocks(rows)
     if share >= 0.5 or (blocks and share > 0):
         evidence = {"train": split.coverage(len({tokens.row for tokens in rows}))}
-        return passed(f"The stop token {stop} is a target in {share:.0%} of the rows.", evidence, share=share)
-    evidence = {"train": f"it is a target in {len(rows) - len(lacking):,} of {counted(len(rows), 'row')} examined"}
+        return passed(
+            f"The stop token {stop} is a target in {share:.0%} of the rows.", evidence, share=share
+        )
+    evidence = {
+        "train": (
+            f"it is a target in {len(rows) - len(lacking):,} of {counted(len(rows), 'row')}"
+            " examined"
+        )
+    }
     masked = [tokens for tokens in lacking if _masks_stop(bench, tokens, stops)]
     if len(masked) > len(lacking) / 2 or (blocks and masked):
         return _masked(bench, masked[0], stops, evidence, mild=blocks)
@@ -71,22 +78,34 @@ def _masks_stop(bench: Bench, tokens: Tokens, stops: list[int]) -> bool:
     return not set(stops).isdisjoint(tokens.ids[first:][tokens.real[first:]].tolist())
 
 
-def _masked(bench: Bench, tokens: Tokens, stops: list[int], evidence: dict[str, str], mild: bool) -> Finding:
+def _masked(
+    bench: Bench, tokens: Tokens, stops: list[int], evidence: dict[str, str], mild: bool
+) -> Finding:
     stop = probes.text.token_name(bench, stops[0])
     pad = getattr(probes.text.tokenizer(bench), "pad_token_id", None)
     if pad in stops and not probes.sequences.masked_before_collator(bench, tokens):
         return failed(
-            f"The pad token is also the EOS token {stop}, and every pad id is masked out of the labels, {_NEVER}.",
+            f"The pad token is also the EOS token {stop}, and every pad id is masked out of the"
+            f" labels, {_NEVER}.",
             evidence,
-            fix="give the tokenizer a pad token of its own, or mask by position: copy input_ids to "
-            "labels and pad with DataCollatorForSeq2Seq",
+            fix=(
+                "give the tokenizer a pad token of its own, or mask by position: copy input_ids to "
+                "labels and pad with DataCollatorForSeq2Seq"
+            ),
             mild=mild,
         )
-    by_value = "; if they are masked where they equal the pad token, which is the EOS token too, mask by position" * (pad in stops)
+    by_value = (
+        "; if they are masked where they equal the pad token, which is the EOS token too, mask by"
+        " position" * (pad in stops)
+    )
     return failed(
         f"The EOS token {stop} follows each answer but is masked out of the labels, {_NEVER}.",
         evidence,
-        fix="extend the supervised span over it; in a chat template, put it before {% endgeneration %}" + by_value,
+        fix=(
+            "extend the supervised span over it; in a chat template, put it before {%"
+            " endgeneration %}"
+        )
+        + by_value,
         mild=mild,
     )
 
@@ -94,7 +113,11 @@ def _masked(bench: Bench, tokens: Tokens, stops: list[int], evidence: dict[str, 
 def _other_ending(bench: Bench, rows: list[Tokens]) -> str | None:
     """Return the special token that most rows end with."""
     tokenizer = probes.text.tokenizer(bench)
-    special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()} if tokenizer else set()
-    endings = Counter(token for tokens in rows for token in special.intersection(tokens.targets[-2:].tolist()))
+    special = (
+        {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()} if tokenizer else set()
+    )
+    endings = Counter(
+        token for tokens in rows for token in special.intersection(tokens.targets[-2:].tolist())
+    )
     usual = [token for token, count in endings.most_common(1) if count > len(rows) / 2]
     return probes.text.token_name(bench, usual[0]) if usual else None

@@ -16,28 +16,39 @@ _TIMINGS = ("runtime", "per_second", "preparation_time", "epoch", "num_tokens", 
 _REPAIRS = {
     "first": (
         "gets a tuple of all the model's outputs where it expects the logits",
-        "take predictions[0]; or turn off output_hidden_states and output_attentions, which are gathered too",
+        (
+            "take predictions[0]; or turn off output_hidden_states and output_attentions, which are"
+            " gathered too"
+        ),
     ),
     "argmax": ("gets logits where it expects class ids", "take predictions.argmax(-1) first"),
-    "unmask": ("trips over the -100 that pads the labels and predictions", "replace it first: np.where(ids == -100, tokenizer.pad_token_id, ids)"),
-    "squeeze": ("gets predictions of shape (rows, 1) where it expects (rows,)", "take predictions.squeeze(-1) first"),
+    "unmask": (
+        "trips over the -100 that pads the labels and predictions",
+        "replace it first: np.where(ids == -100, tokenizer.pad_token_id, ids)",
+    ),
+    "squeeze": (
+        "gets predictions of shape (rows, 1) where it expects (rows,)",
+        "take predictions.squeeze(-1) first",
+    ),
     "threshold": ("gets logits where it expects 0 and 1", "take predictions > 0 first"),
-}  # fmt: skip
+}
 
 
 @check(needs=["loss_has_grad_fn"])
 def evaluation_runs(bench: Bench) -> Finding:
     """Evaluation runs over batches of unequal length, and gives a loss or the metrics.
 
-    It is brought forward into the first steps, on a few rows of each evaluation set. If those raise,
-    the whole set is tried where that is affordable, as some metrics need every row. A failing
-    `compute_metrics` is given repaired input until it runs, which shows what it expected.
+    It is brought forward into the first steps, on a few rows of each evaluation set. If those
+    raise, the whole set is tried where that is affordable, as some metrics need every row. A
+    failing `compute_metrics` is given repaired input until it runs, which shows what it expected.
     """
     if not probes.evaluation.evaluation_splits(bench):
         return skipped("The trainer has no eval_dataset.")
     run = probes.rehearsal.rehearse(bench)
     if run.evaluation_needs_all_rows:
-        return skipped("The evaluation counts on having every row, and the set is too large to run whole.")
+        return skipped(
+            "The evaluation counts on having every row, and the set is too large to run whole."
+        )
     seen = run.evaluation
     assert seen
     if raised := run.raised_in("evaluation"):
@@ -50,29 +61,44 @@ def evaluation_runs(bench: Bench) -> Finding:
         return _without_results(bench, bool(results))
     for name, value in results.items():
         if name.endswith("loss") and isinstance(value, float) and not math.isfinite(value):
-            return failed(f"{name} is {value}.", {name: f"rows {listed(rows, 8)}" for name, rows in seen.rows.items()})
+            return failed(
+                f"{name} is {value}.",
+                {name: f"rows {listed(rows, 8)}" for name, rows in seen.rows.items()},
+            )
     evidence = {name: counted(len(rows), "row") for name, rows in seen.rows.items()}
-    return _miscounted(bench, seen) or passed(f"Evaluation gives {listed(results, 6)}.", evidence, metrics=list(results))
+    return _miscounted(bench, seen) or passed(
+        f"Evaluation gives {listed(results, 6)}.", evidence, metrics=list(results)
+    )
 
 
 def _raised(bench: Bench, seen: Evaluation, raised: Raised) -> Finding:
     if seen.in_metrics:
         given = seen.calls[-1].prediction if seen.calls else None
         shape = probes.evaluation.shape_of
-        evidence = {"predictions": shape(given.predictions), "label_ids": shape(given.label_ids)} if given else {}
+        evidence = (
+            {"predictions": shape(given.predictions), "label_ids": shape(given.label_ids)}
+            if given
+            else {}
+        )
         repairs = [_REPAIRS[name] for name in probes.repairs.what_metrics_expected(bench)]
         cause = ", and ".join(text for text, _ in repairs) or f"raises {raised.kind}"
         fix = "; then ".join(fix for _, fix in repairs)
-        return _miscounted(bench, seen) or failed(f"At the first evaluation, compute_metrics {cause}.", evidence, fix=fix, raised=raised)
+        return _miscounted(bench, seen) or failed(
+            f"At the first evaluation, compute_metrics {cause}.", evidence, fix=fix, raised=raised
+        )
     if "metric_for_best_model" in raised.text and seen.metrics is not None:
         names = [name.removeprefix("eval_") for name in seen.metrics if not name.endswith(_TIMINGS)]
         if not names:
             return _without_results(bench, has_loss=False)
         watched = bench.trainer.args.metric_for_best_model
         return failed(
-            f"metric_for_best_model is {watched!r}, and the evaluation has no such metric, so the run ends at its first.",
+            f"metric_for_best_model is {watched!r}, and the evaluation has no such metric, so the"
+            " run ends at its first.",
             {"metrics": listed(names, 8)},
-            fix=f"metric_for_best_model={nearest(watched.removeprefix('eval_'), names, 0)!r}, or another of these",
+            fix=(
+                f"metric_for_best_model={nearest(watched.removeprefix('eval_'), names, 0)!r}, or"
+                " another of these"
+            ),
         )
     fix = ""
     if "no padding token is defined" in raised.text:
@@ -85,16 +111,31 @@ def _raised(bench: Bench, seen: Evaluation, raised: Raised) -> Finding:
 def _without_results(bench: Bench, has_loss: bool) -> Finding:
     trainer = bench.trainer
     if has_loss and trainer.args.prediction_loss_only:
-        return failed("compute_metrics is never called, because prediction_loss_only is set.", fix="prediction_loss_only=False", mild=True)
+        return failed(
+            "compute_metrics is never called, because prediction_loss_only is set.",
+            fix="prediction_loss_only=False",
+            mild=True,
+        )
     split = probes.evaluation.evaluation_splits(bench)[0]
     columns = probes.examples.sample(bench, split).examples[0].columns
     targets = list(probes.trace.task(bench).target_columns)
     if targets and not set(targets) <= set(columns):
         fix = f"give the {split.name} rows their {listed(targets)}"
     else:
-        fix = f"TrainingArguments(label_names={targets})" if targets else "set label_names to the target columns, or give forward the parameter return_loss=True"
+        fix = (
+            f"TrainingArguments(label_names={targets})"
+            if targets
+            else (
+                "set label_names to the target columns, or give forward the parameter"
+                " return_loss=True"
+            )
+        )
     return failed(
-        ("compute_metrics is never called" if has_loss else "Evaluation gives no loss and no metrics")
+        (
+            "compute_metrics is never called"
+            if has_loss
+            else "Evaluation gives no loss and no metrics"
+        )
         + ": the Trainer finds no labels in the batch.",
         {"label_names": str(trainer.label_names), "batch": listed(columns, 8)},
         fix=fix,
@@ -103,7 +144,11 @@ def _without_results(bench: Bench, has_loss: bool) -> Finding:
 
 def _miscounted(bench: Bench, seen: Evaluation) -> Finding | None:
     arguments = bench.trainer.args
-    if not probes.trace.task(bench).targets or arguments.batch_eval_metrics or not arguments.eval_do_concat_batches:
+    if (
+        not probes.trace.task(bench).targets
+        or arguments.batch_eval_metrics
+        or not arguments.eval_do_concat_batches
+    ):
         return None
     for call in seen.calls:
         gathered = getattr(call.prediction, "predictions", None)
@@ -112,8 +157,12 @@ def _miscounted(bench: Bench, seen: Evaluation) -> Finding | None:
         count = getattr(gathered, "shape", ())[:1]
         if count and labels[:1] == (call.rows,) and count[0] < call.rows:
             return failed(
-                f"Evaluation gathers {counted(count[0], 'prediction')} for {counted(call.rows, 'row')}.",
-                fix="have the model and compute_loss return their outputs as a dict, or as a tuple with the loss first: "
-                "the Trainer takes outputs[1:], which drops the first row of a bare tensor",
+                f"Evaluation gathers {counted(count[0], 'prediction')} for"
+                f" {counted(call.rows, 'row')}.",
+                fix=(
+                    "have the model and compute_loss return their outputs as a dict, or as a tuple"
+                    " with the loss first: the Trainer takes outputs[1:], which drops the first row"
+                    " of a bare tensor"
+                ),
             )
     return None

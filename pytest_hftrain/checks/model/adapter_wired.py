@@ -18,10 +18,15 @@ def adapter_wired(bench: Bench) -> Finding:
     peft = probes.adapters.peft_facts(bench)
     if peft.lacks_wrapper or peft.wrapper_discarded:
         return failed(
-            "The trainer has the base model, not the PeftModel that get_peft_model returned. Its "
-            "checkpoints hold no adapter, and do not load back."
-            if peft.wrapper_discarded
-            else "The model has adapter layers and no PeftModel around it, so from_pretrained cannot load its checkpoints.",
+            (
+                "The trainer has the base model, not the PeftModel that get_peft_model returned."
+                " Its checkpoints hold no adapter, and do not load back."
+                if peft.wrapper_discarded
+                else (
+                    "The model has adapter layers and no PeftModel around it, so from_pretrained"
+                    " cannot load its checkpoints."
+                )
+            ),
             {"trainer.model": type(bench.trainer.model).__name__},
             fix="model = get_peft_model(model, config), and give that to the trainer",
             mild=not peft.wrapper_discarded,
@@ -29,21 +34,32 @@ def adapter_wired(bench: Bench) -> Finding:
     if not peft.active:
         return skipped("The model has no PEFT adapter.")
     if idle := peft.switched_off or peft.merged:
-        state, fix = ("disabled", "enable_adapter_layers") if peft.switched_off else ("merged into the base weights", "unmerge_adapter")
-        return failed(f"The adapter is {state}, so it cannot learn.", {"layers": listed(idle, 2)}, fix=f"model.{fix}() before training")
+        state, fix = (
+            ("disabled", "enable_adapter_layers")
+            if peft.switched_off
+            else ("merged into the base weights", "unmerge_adapter")
+        )
+        return failed(
+            f"The adapter is {state}, so it cannot learn.",
+            {"layers": listed(idle, 2)},
+            fix=f"model.{fix}() before training",
+        )
     for adapter in peft.active:
         unmatched, layers = probes.adapters.unmatched_targets(bench, adapter)
         if unmatched:
             name, key = next(iter(unmatched.items()))
             close = nearest(name, layers)
             return failed(
-                f"{listed(map(repr, unmatched), 6)} in {key} matches no module of the model, so nothing trains there.",
+                f"{listed(map(repr, unmatched), 6)} in {key} matches no module of the model, so"
+                " nothing trains there.",
                 {"the model has": listed(layers, 12)},
-                fix=f"name the model's own layers in {key}" + (f"; nearest to {name!r} is {close!r}" if close else ""),
+                fix=f"name the model's own layers in {key}"
+                + (f"; nearest to {name!r} is {close!r}" if close else ""),
             )
     return _frozen_novelty(bench) or passed(
-        f"The adapter {listed(repr(a.name) for a in peft.active)} has "
-        f"{counted(sum(sum(a.parameters.values()) for a in peft.active), 'parameter')}, and each target matches."
+        f"The adapter {listed(repr(a.name) for a in peft.active)} has"
+        f" {counted(sum(sum(a.parameters.values()) for a in peft.active), 'parameter')}, and each"
+        " target matches."
     )
 
 
@@ -51,20 +67,35 @@ def _frozen_novelty(bench: Bench) -> Finding | None:
     if frozen := probes.adapters.frozen_new_weights(bench):
         # The innermost names, such as `dense`, recur all over a model.
         generic = ("base_layer", "dense", "out_proj", "weight", "bias")
-        paths = [[part for part in name.split(".") if part not in generic and not part.isdigit()] for name in frozen]
+        paths = [
+            [part for part in name.split(".") if part not in generic and not part.isdigit()]
+            for name in frozen
+        ]
         modules = list(dict.fromkeys(path[-1] for path in paths))
         return failed(
-            f"The new {listed(modules)} is frozen at its random values and is not saved with the adapter.",
+            f"The new {listed(modules)} is frozen at its random values and is not saved with the"
+            " adapter.",
             {"not in the checkpoint": listed(frozen, 2)},
-            fix=f"give the adapter's config modules_to_save={modules}, or the task_type of this head",
+            fix=(
+                f"give the adapter's config modules_to_save={modules}, or the task_type of this"
+                " head"
+            ),
         )
     if untrained := probes.adapters.untrained_targets(bench):
         names = listed(probes.text.token_name(bench, token) for token in untrained.tokens)
-        state = "untrained rows that the model cannot tell apart" if untrained.are_indistinct else "new random rows"
+        state = (
+            "untrained rows that the model cannot tell apart"
+            if untrained.are_indistinct
+            else "new random rows"
+        )
         return failed(
-            f"The targets use tokens with {state}, and the adapter leaves the embeddings and the output layer frozen.",
+            f"The targets use tokens with {state}, and the adapter leaves the embeddings and the"
+            " output layer frozen.",
             {"tokens": names},
-            fix='train those rows: modules_to_save=["embed_tokens", "lm_head"], or trainable_token_indices',
+            fix=(
+                'train those rows: modules_to_save=["embed_tokens", "lm_head"], or'
+                " trainable_token_indices"
+            ),
             mild=not untrained.are_indistinct,
             tokens=untrained.tokens[:20],
         )

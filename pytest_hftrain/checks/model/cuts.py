@@ -5,14 +5,21 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
-from pytest_hftrain.core.finding import Finding, failed
+from pytest_hftrain.core.finding import Finding, failed, place
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
     from pytest_hftrain.probes.cuts import Cut
 
 
-def cut_finding(bench: Bench, effect: str, cut: Cut, evidence: dict[str, str], seen_as: str = "", mild: bool = False) -> Finding:
+def cut_finding(
+    bench: Bench,
+    effect: str,
+    cut: Cut,
+    evidence: dict[str, str],
+    seen_as: str = "",
+    mild: bool = False,
+) -> Finding:
     evidence = {**evidence, "first cut off": cut.parameter}
     if cut.kind == "reentrant":
         cause = "reentrant gradient checkpointing runs over inputs that need no gradient"
@@ -21,14 +28,22 @@ def cut_finding(bench: Bench, effect: str, cut: Cut, evidence: dict[str, str], s
         if getattr(model, "is_quantized", False) and not bench.sandbox.loads.prepared_for_kbit:
             fix = "call prepare_model_for_kbit_training before get_peft_model; or " + fix
     elif cut.kind == "no_grad":
-        cause = "the forward pass runs under torch.no_grad(), or with gradients otherwise turned off"
+        cause = (
+            "the forward pass runs under torch.no_grad(), or with gradients otherwise turned off"
+        )
         fix = "take the model that trains out of the no_grad block"
         fix += "; if that part is meant to stay fixed, give it requires_grad_(False)" * mild
     else:
         spelled = {"data": ".data", "tensor": "torch.tensor()", "__float__": "float()"}
-        cause = f"the value is detached from the graph by {spelled.get(cut.operation, f'.{cut.operation}()')}"
-        fix = "compute the loss with differentiable tensor operations throughout; requires_grad=True on a new tensor does not reconnect it"
+        cause = (
+            "the value is detached from the graph by"
+            f" {spelled.get(cut.operation, f'.{cut.operation}()')}"
+        )
+        fix = (
+            "compute the loss with differentiable tensor operations throughout; requires_grad=True"
+            " on a new tensor does not reconnect it"
+        )
     frames = () if cut.kind == "reentrant" else cut.frames
-    evidence |= {"at": str(frame) for frame in frames[-1:]}
+    evidence |= place(frames)
     finding = failed(f"{effect}: {cause}.", evidence, fix=fix, seen_as=seen_as, mild=mild)
     return dataclasses.replace(finding, frames=frames)

@@ -18,9 +18,9 @@ def gradients_reach_params(bench: Bench) -> Finding:
     """Gradients are finite, not all zero, and reach what is meant to train.
 
     If only the head learns, the loss still falls and nothing raises. Layers drop out of the graph
-    under reentrant checkpointing or behind a `detach()`, and layers kept in a plain list are neither
-    trained nor saved. Parameters that the loss never uses, such as a spare pooler or an idle
-    expert, are counted and pass.
+    under reentrant checkpointing or behind a `detach()`, and layers kept in a plain list are
+    neither trained nor saved. Parameters that the loss never uses, such as a spare pooler or an
+    idle expert, are counted and pass.
     """
     run = probes.rehearsal.rehearse(bench)
     seen = run.gradients
@@ -29,8 +29,12 @@ def gradients_reach_params(bench: Bench) -> Finding:
     if seen.not_finite:
         raised = probes.cuts.backward_blowup(bench)
         return failed(
-            "The loss is finite, but its gradient is NaN or infinite, and one step spreads that to the weights.",
-            {"parameters": listed(seen.not_finite[::-1], 3), **({"operation": raised.text} if raised else {})},
+            "The loss is finite, but its gradient is NaN or infinite, and one step spreads that to"
+            " the weights.",
+            {
+                "parameters": listed(seen.not_finite[::-1], 3),
+                **({"operation": raised.text} if raised else {}),
+            },
             fix="keep sqrt, log, norm and division away from 0 with a small epsilon",
         )
     if not seen.nonzero:
@@ -40,7 +44,9 @@ def gradients_reach_params(bench: Bench) -> Finding:
     idle = [name for name in seen.trainable if name not in seen.reached]
     evidence = {"not used by the loss": listed(idle, 3)} if idle else {}
     reached = f"{len(seen.reached):,} of {counted(len(seen.trainable), 'trainable tensor')}"
-    return passed(f"Finite gradients reach {reached}.", evidence, reached=len(seen.reached), unused=len(idle))
+    return passed(
+        f"Finite gradients reach {reached}.", evidence, reached=len(seen.reached), unused=len(idle)
+    )
 
 
 def _all_zero(bench: Bench, seen: Gradients) -> Finding:
@@ -53,17 +59,28 @@ def _all_zero(bench: Bench, seen: Gradients) -> Finding:
 
 def _unregistered(seen: Gradients) -> Finding | None:
     strays = [path for path, optimized in seen.strays.items() if not optimized]
-    if inside := [path.replace("._parameters['", ".").replace("._modules['", ".").replace("']", "") for path in strays if path.startswith("model")]:
+    if inside := [
+        path.replace("._parameters['", ".").replace("._modules['", ".").replace("']", "")
+        for path in strays
+        if path.startswith("model")
+    ]:
         return failed(
-            f"The model uses {counted(len(inside), 'parameter')} that it has not registered, so they are neither trained nor saved.",
+            f"The model uses {counted(len(inside), 'parameter')} that it has not registered, so"
+            " they are neither trained nor saved.",
             {"not registered": listed(inside, 3)},
-            fix="hold layers in nn.ModuleList or nn.ModuleDict, and parameters in nn.ParameterList, not in a plain list or dict",
+            fix=(
+                "hold layers in nn.ModuleList or nn.ModuleDict, and parameters in nn.ParameterList,"
+                " not in a plain list or dict"
+            ),
         )
     if strays:
         return warned(
-            f"The loss uses {counted(len(strays), 'parameter')} outside the model, which get gradients and are not trained or saved.",
+            f"The loss uses {counted(len(strays), 'parameter')} outside the model, which get"
+            " gradients and are not trained or saved.",
             {"outside": listed(strays, 2)},
-            fix="register what should train on the model; run a fixed teacher under torch.no_grad()",
+            fix=(
+                "register what should train on the model; run a fixed teacher under torch.no_grad()"
+            ),
         )
     return None
 
@@ -74,10 +91,15 @@ def _cut_off(bench: Bench, seen: Gradients) -> Finding | None:
         return None
     share = sum(lost.values()) / sum(seen.trainable.values())
     adapters = probes.adapters.peft_facts(bench).active
-    loses_adapter = any(a.parameters and seen.reached.isdisjoint(a.parameters) and lost.keys() & a.parameters for a in adapters)
+    loses_adapter = any(
+        a.parameters and seen.reached.isdisjoint(a.parameters) and lost.keys() & a.parameters
+        for a in adapters
+    )
     effect = f"{len(lost):,} of {counted(len(seen.trainable), 'trainable tensor')} get no gradient"
     if cut := probes.cuts.cut_before(bench, frozenset(lost)):
-        certain = loses_adapter or cut.kind == "reentrant" or (cut.kind == "detached" and share > 0.6)
+        certain = (
+            loses_adapter or cut.kind == "reentrant" or (cut.kind == "detached" and share > 0.6)
+        )
         return cut_finding(bench, effect, cut, {}, mild=not certain)
     if loses_adapter:
         return failed(

@@ -6,7 +6,7 @@ import math
 from pytest_hftrain import probes
 from pytest_hftrain.checks import RANGES, check
 from pytest_hftrain.checks.model.cuts import cut_finding
-from pytest_hftrain.core.finding import CannotJudge, Finding, Raised, failed, passed
+from pytest_hftrain.core.finding import CannotJudge, Finding, Raised, failed, passed, place
 from pytest_hftrain.core.words import listed
 from pytest_hftrain.setup.bench import Bench
 
@@ -18,15 +18,19 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
     """The loss is a finite scalar whose graph reaches the parameters.
 
     It is taken inside the real `train()`, where the log would show NaN as 0.0. A missing `grad_fn`
-    is traced to the operation that cuts the graph: `no_grad`, a loss that is detached or rebuilt, or
-    reentrant checkpointing over frozen inputs. Whatever the forward pass raises is reported here.
+    is traced to the operation that cuts the graph: `no_grad`, a loss that is detached or rebuilt,
+    or reentrant checkpointing over frozen inputs. Whatever the forward pass raises is reported
+    here.
     """
     run = probes.rehearsal.rehearse(bench)
     seen = run.gradients
     if seen.odd_loss:
         return failed(
             f"The loss is {seen.odd_loss}, and must be a tensor with one value.",
-            fix="return the mean loss first, or under the key 'loss'; compute_loss returns (loss, outputs) only when asked to",
+            fix=(
+                "return the mean loss first, or under the key 'loss'; compute_loss returns (loss,"
+                " outputs) only when asked to"
+            ),
             raised=run.raised,
         )
     if raised := run.raised_in("start", "forward"):
@@ -34,7 +38,11 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
     if not seen.losses:
         raise CannotJudge("The run ended before it computed a loss.")
     if not seen.loss_has_graph or (seen.backward_passes and not seen.reached):
-        effect = "The loss is not connected to any parameter" if seen.loss_has_graph else "The loss has no grad_fn"
+        effect = (
+            "The loss is not connected to any parameter"
+            if seen.loss_has_graph
+            else "The loss has no grad_fn"
+        )
         seen_as = _SEEN_AS if run.raised else ""
         if cut := probes.cuts.cut_before(bench, frozenset(seen.trainable)):
             return cut_finding(bench, effect, cut, {}, seen_as)
@@ -47,11 +55,18 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
     # Later losses follow an update, which is judged by itself.
     if not math.isfinite(seen.losses[0]):
         return _not_finite(bench, seen.losses[0])
-    return passed(f"The first loss is {seen.losses[0]:.4g}, and its graph reaches the parameters.", loss=seen.losses[0])
+    return passed(
+        f"The first loss is {seen.losses[0]:.4g}, and its graph reaches the parameters.",
+        loss=seen.losses[0],
+    )
 
 
 def _raised(bench: Bench, raised: Raised, before_first_step: bool) -> Finding:
-    headline = f"train() raises {raised.kind} before its first step." if before_first_step else f"The forward pass raises {raised.kind}."
+    headline = (
+        f"train() raises {raised.kind} before its first step."
+        if before_first_step
+        else f"The forward pass raises {raised.kind}."
+    )
     fix = ""
     if "num_items_in_batch" in raised.text and "unexpected keyword" in raised.text:
         fix = "add the parameter num_items_in_batch=None, which the Trainer passes since 4.46"
@@ -65,7 +80,9 @@ def _raised(bench: Bench, raised: Raised, before_first_step: bool) -> Finding:
 
 
 def _not_finite(bench: Bench, loss: float) -> Finding:
-    headline = f"The first loss is {'NaN' if math.isnan(loss) else loss}, which the log would show as 0.0"
+    headline = (
+        f"The first loss is {'NaN' if math.isnan(loss) else loss}, which the log would show as 0.0"
+    )
     blowup = probes.cuts.blowup(bench)
     if blowup is None:
         return failed(headline + ".")
@@ -73,10 +90,16 @@ def _not_finite(bench: Bench, loss: float) -> Finding:
         return failed(
             headline + ": some weights are not finite before any step.",
             {"weights": listed(blowup.weights, 3)},
-            fix="initialize them; in a PreTrainedModel, _init_weights must cover every new parameter",
+            fix=(
+                "initialize them; in a PreTrainedModel, _init_weights must cover every new"
+                " parameter"
+            ),
         )
     evidence = {"first not finite": f"{blowup.operation}, in {blowup.module or 'the loss'}"}
-    evidence |= {"at": str(frame) for frame in blowup.frames[-1:]}
-    is_half = any("float16" in str(p.dtype) and "bfloat" not in str(p.dtype) for p in bench.trainer.model.parameters())
+    evidence |= place(blowup.frames)
+    is_half = any(
+        "float16" in str(p.dtype) and "bfloat" not in str(p.dtype)
+        for p in bench.trainer.model.parameters()
+    )
     fix = "load the weights in float32 or bfloat16: float16 overflows" if is_half else ""
     return dataclasses.replace(failed(headline + ".", evidence, fix=fix), frames=blowup.frames)

@@ -28,25 +28,48 @@ def params_trainable(bench: Bench) -> Finding:
     peft = probes.adapters.peft_facts(bench)
     adapters = [adapter for adapter in peft.active if adapter.parameters]
     evidence = {"trainable": f"{trainable:,} of {counted(total, 'parameter')}"}
-    if adapters and not any(names.intersection(adapter.parameters) for adapter in adapters) and not peft.switched_off:
+    if (
+        adapters
+        and not any(names.intersection(adapter.parameters) for adapter in adapters)
+        and not peft.switched_off
+    ):
         headline, fix = _why_frozen(bench, adapters[0])
     elif trainable:
         return passed(f"{evidence['trainable']} train.", trainable=trainable, total=total)
     elif peft.switched_off:
-        headline, fix = "Nothing trains: the adapter layers are disabled.", "model.enable_adapter_layers()"
+        headline, fix = (
+            "Nothing trains: the adapter layers are disabled.",
+            "model.enable_adapter_layers()",
+        )
     elif peft.wrapper_discarded:
         headline = "Nothing trains: the trainer has the frozen base model, not the PeftModel."
         fix = "model = get_peft_model(model, config), and give that to the trainer"
     elif bench.sandbox.loads.wrapped:
-        headline = "Nothing trains: PEFT froze the model, and its adapter has since been merged or unloaded."
+        headline = (
+            "Nothing trains: PEFT froze the model, and its adapter has since been merged or"
+            " unloaded."
+        )
         fix = "call merge_and_unload() after training, or add a new adapter with get_peft_model"
     elif bench.sandbox.loads.prepared_for_kbit:
-        headline = "Nothing trains: prepare_model_for_kbit_training froze the model, and no adapter was added."
+        headline = (
+            "Nothing trains: prepare_model_for_kbit_training froze the model, and no adapter was"
+            " added."
+        )
         fix = "model = get_peft_model(model, config), after preparing it"
     else:
         headline = "Nothing trains: every parameter has requires_grad=False."
-        fix = "leave the part that should learn, such as the head, out of the freezing; or add an adapter"
-    return failed(headline, evidence, fix=fix, seen_as="" if trainable else _SEEN_AS, trainable=trainable, total=total)
+        fix = (
+            "leave the part that should learn, such as the head, out of the freezing; or add an"
+            " adapter"
+        )
+    return failed(
+        headline,
+        evidence,
+        fix=fix,
+        seen_as="" if trainable else _SEEN_AS,
+        trainable=trainable,
+        total=total,
+    )
 
 
 def _why_frozen(bench: Bench, adapter: Adapter) -> tuple[str, str]:
@@ -54,7 +77,10 @@ def _why_frozen(bench: Bench, adapter: Adapter) -> tuple[str, str]:
     if getattr(adapter.config, "inference_mode", False):
         return (
             f"{frozen}: its config has inference_mode=True.",
-            f"{adapter.method}(inference_mode=False); for a saved adapter, PeftModel.from_pretrained(..., is_trainable=True)",
+            (
+                f"{adapter.method}(inference_mode=False); for a saved adapter,"
+                " PeftModel.from_pretrained(..., is_trainable=True)"
+            ),
         )
     if bench.sandbox.loads.prepared_after_wrapping:
         return (

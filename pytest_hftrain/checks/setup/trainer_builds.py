@@ -65,7 +65,9 @@ def _diagnose(error: BaseException, raised: Raised) -> Finding:
         return failed("The factory called input(), and nobody can answer.", fix=fix, raised=raised)
     if isinstance(error, ModuleNotFoundError) and error.name:
         fix = "install it in the environment that runs pytest"
-        return failed(f"The program imports {error.name!r}, which is not installed.", fix=fix, raised=raised)
+        return failed(
+            f"The program imports {error.name!r}, which is not installed.", fix=fix, raised=raised
+        )
     if finding := _download_failure(error, raised) or _unknown_argument(raised):
         return finding
     return failed(f"Building the trainer raised {raised.kind}.", raised=raised)
@@ -80,15 +82,16 @@ def _download_failure(error: BaseException, raised: Raised) -> Finding | None:
     what = "data set" if "load_dataset" in raised.functions else "model"
     if kinds.intersection(_REFUSALS) or ("HfHubHTTPError" in kinds and statuses & {401, 403, 404}):
         return failed(
-            f"A {what} could not be downloaded: the Hub does not have it, or does not give it to you.",
+            f"A {what} could not be downloaded: the Hub does not have it, or does not give it to"
+            " you.",
             fix="check its name or path; for a private or gated one, set HF_TOKEN",
             raised=raised,
         )
     unreachable = any("Connect" in kind or "Timeout" in kind for kind in kinds)
     if kinds.intersection(_OUTAGES) or (unreachable and _FETCHING.intersection(raised.functions)):
         finding = failed(
-            f"A {what} could not be downloaded: the Hub cannot be reached, and it is not in the cache. "
-            "An outside service is at fault, so there is no verdict on the setup.",
+            f"A {what} could not be downloaded: the Hub cannot be reached, and it is not in the"
+            " cache. An outside service is at fault, so there is no verdict on the setup.",
             fix="check the network and HF_HUB_OFFLINE, or fill the cache first",
             raised=raised,
         )
@@ -111,10 +114,14 @@ def _unknown_argument(raised: Raised) -> Finding | None:
         moved = config and config is not kind and inspect.signature(config).parameters
         if successor:
             fix = f"write {successor}= in place of {name}="
-        elif moved and (there := next((n for n in (name, _SUCCESSORS.get(name)) if n in moved), None)):
+        elif moved and (
+            there := next((n for n in (name, _SUCCESSORS.get(name)) if n in moved), None)
+        ):
             fix = f"pass it as {owner.replace('Trainer', 'Config')}({there}=...)"
         else:
             close = nearest(name, known, 0.85)
             fix = f"did you mean {close}=?" if close else f"remove {name}="
-        return failed(f"{owner} in {library} {version} has no argument {name!r}.", fix=fix, raised=raised)
+        return failed(
+            f"{owner} in {library} {version} has no argument {name!r}.", fix=fix, raised=raised
+        )
     return None

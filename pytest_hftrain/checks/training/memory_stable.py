@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from typing import Any
+
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.core.finding import Finding, failed, passed
@@ -12,13 +14,21 @@ def memory_stable(bench: Bench) -> Finding:
     """Live tensors do not grow by more than 100 MB, or `memory_growth_mb`, over the planned run.
 
     Outputs that are kept at each step end the run when memory is gone. The growth between equal
-    steps is scaled to the configured batch and the planned number of steps. A buffer that is emptied
-    at each log or epoch, or that keeps only the latest entries, counts up to its peak.
+    steps is scaled to the configured batch and the planned number of steps. A buffer that is
+    emptied at each log or epoch, or that keeps only the latest entries, counts up to its peak.
     """
     growth = probes.leaks.growth(bench)
-    measured = {"bytes_per_step": growth.per_step, "projected_bytes": growth.total, "steps": growth.steps}
+    measured: dict[str, Any] = {
+        "bytes_per_step": growth.per_step,
+        "projected_bytes": growth.total,
+        "steps": growth.steps,
+    }
     if growth.total <= bench.settings.memory_growth_mb * 1e6:
-        return passed(f"Live tensors grow by {size(growth.per_step)} a step, over {counted(growth.watched, 'step')} watched.", **measured)
+        return passed(
+            f"Live tensors grow by {size(growth.per_step)} a step, over"
+            f" {counted(growth.watched, 'step')} watched.",
+            **measured,
+        )
     return failed(
         f"Memory leaks: live tensors grow by about {size(growth.per_step)} at each step, "
         f"which is {size(growth.total)} after {counted(growth.steps, 'step')}.",

@@ -25,26 +25,50 @@ def overfits_one_batch(bench: Bench) -> Finding:
     attempts = probes.overfit.attempts(bench)
     first, last = attempts[0], attempts[-1]
     if last.raised:
-        return skipped(f"The step raised {last.raised.kind} on a batch repeated outside the training loop.")
+        return skipped(
+            f"The step raised {last.raised.kind} on a batch repeated outside the training loop."
+        )
     if not first.losses or not any(first.losses):
         return skipped("The loss of the batch is zero, or not finite, from the start.")
     evidence = {_label(attempt): _result(attempt, task.measure) for attempt in attempts}
     shown = last if last.fitted else first
-    measured: dict[str, Any] = {"accuracy": shown.accuracy, "steps": shown.steps, "rows": shown.rows}
-    measured |= {"losses": shown.losses, "trainable_accuracy": first.accuracy, "control": shown is not first}
+    measured: dict[str, Any] = {
+        "accuracy": shown.accuracy,
+        "steps": shown.steps,
+        "rows": shown.rows,
+    }
+    measured |= {
+        "losses": shown.losses,
+        "trainable_accuracy": first.accuracy,
+        "control": shown is not first,
+    }
     if first.fitted:
-        return passed(f"One batch of {counted(first.rows, 'row')} was learned: {_result(first, task.measure)}.", **measured)
+        return passed(
+            f"One batch of {counted(first.rows, 'row')} was learned:"
+            f" {_result(first, task.measure)}.",
+            **measured,
+        )
     if last.fitted:
-        return passed("The trainable weights fell short for lack of capacity or steps; a control learned the batch, so the wiring is sound.", evidence, **measured)
+        return passed(
+            "The trainable weights fell short for lack of capacity or steps; a control learned the"
+            " batch, so the wiring is sound.",
+            evidence,
+            **measured,
+        )
     goal = f"{bench.settings.overfit_accuracy:.0%} {task.measure}"
     falls = max(attempt.drop for attempt in attempts) > 0.05
     if first.accuracy is None and falls:
-        return skipped(f"The loss fell by {first.drop:.0%}, but {task.name} has no accuracy to judge it by.")
+        return skipped(
+            f"The loss fell by {first.drop:.0%}, but {task.name} has no accuracy to judge it by."
+        )
     return failed(
         f"One batch could not be learned{f' to {goal}' if first.accuracy is not None else ''}"
         + (", although its loss fell." if falls else ": its loss does not fall."),
         evidence,
-        fix="check that the inputs reach the scores, and that the loss pairs each row's scores with its own targets",
+        fix=(
+            "check that the inputs reach the scores, and that the loss pairs each row's scores with"
+            " its own targets"
+        ),
         # Regression and CTC can need thousands of steps, and the loss may rescale the targets.
         mild=falls and task.measure != "accuracy",
         **measured,

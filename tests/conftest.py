@@ -1,0 +1,62 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # the workers share the cores already
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+class Project:
+    """A user's folder, in which real pytest runs are made."""
+
+    def __init__(self, pytester):
+        self.pytester, self.path = pytester, pytester.path / "project"
+        self.path.mkdir()
+        self.report_file = pytester.path / "report.json"
+
+    def write(self, name, text):
+        from textwrap import dedent
+
+        file = self.path / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(dedent(text), "utf-8")
+        return file
+
+    def run(self, *args, fresh=False):
+        """Run pytest here or, where the process matters, in a fresh one."""
+        os.chdir(self.path)
+        args = ("-p", "no:cacheprovider", *args) if "cache_dir=../cache" not in args else args
+        return (self.pytester.runpytest_subprocess if fresh else self.pytester.runpytest)(*args)
+
+    def check(self, *args, **options):
+        """Run with a report, and return the result and each setup's checks by name."""
+        result = self.run(*args, f"--hftrain-json={self.report_file}", **options)
+        self.report = json.loads(self.report_file.read_text("utf-8"))
+        return result, {
+            setup["name"]: {check["name"]: check for check in setup["checks"]}
+            for setup in self.report["setups"]
+        }
+
+
+@pytest.fixture
+def project(pytester, monkeypatch):
+    # pytester forgets the modules that a run imported, and torch cannot be imported twice.
+    import kit  # noqa: F401
+
+    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", _forget_the_projects_modules)
+    return Project(pytester)
+
+
+def _forget_the_projects_modules(_snapshot):
+    import sys
+
+    for name, module in list(sys.modules.items()):
+        if f"{os.sep}project{os.sep}" in (vars(module).get("__file__") or ""):
+            del sys.modules[name]

@@ -1,0 +1,71 @@
+"""Runs the engine in this process, and keeps the lists of sound and faulty setups."""
+
+import contextlib
+import sys
+import tempfile
+import types
+from dataclasses import dataclass, field
+
+from pytest_hftrain.core.settings import Settings
+from pytest_hftrain.engine.catalog import CHECKS
+from pytest_hftrain.engine.verdicts import Verdicts
+from pytest_hftrain.runner.local import LocalRunner
+
+
+@contextlib.contextmanager
+def running(factory, **settings):
+    """Yield a runner for a factory that needs no importable name."""
+    sys.modules["setup_under_test"] = types.SimpleNamespace(make=factory)
+    with tempfile.TemporaryDirectory() as folder:
+        chosen = Settings(**dict(name="job", target="setup_under_test:make", cwd=folder) | settings)
+        with contextlib.closing(LocalRunner(chosen)) as runner:
+            yield chosen, runner
+
+
+def findings(factory, names=CHECKS, **settings):
+    with running(factory, **settings) as (chosen, runner):
+        verdicts = Verdicts(chosen, CHECKS, runner.examine)
+        return {name: verdicts[name].finding for name in names}
+
+
+def finding(factory, name, **settings):
+    return findings(factory, [name], **settings)[name]
+
+
+def having(found, *outcomes):
+    return {
+        name: one.message + one.output for name, one in found.items() if one.outcome in outcomes
+    }
+
+
+@dataclass
+class Case:
+    factory: object
+    checks: tuple
+    pattern: str = ""
+    outcome: str = "failed"
+    needs: tuple = ()
+    settings: dict = field(default_factory=dict)
+
+
+SOUND, FAULTY = [], []
+
+
+def sound(*passing, needs=(), **settings):
+    """Register a setup that raises no alarm, and on which these checks must have passed."""
+
+    def register(factory):
+        SOUND.append(Case(factory, passing, needs=needs, settings=settings))
+        return factory
+
+    return register
+
+
+def fault(check, pattern, outcome="failed", needs=(), **settings):
+    """Register a setup that gets exactly one finding: from this check, matching this pattern."""
+
+    def register(factory):
+        FAULTY.append(Case(factory, (check,), pattern, outcome, needs, settings))
+        return factory
+
+    return register

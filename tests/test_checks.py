@@ -1,0 +1,50 @@
+"""Every check, on real trainers: silent on the sound ones, and one named finding on each fault."""
+
+import re
+
+import pytest
+import setups  # noqa: F401 (registers them)
+from harness import FAULTY, SOUND, findings, having
+
+from pytest_hftrain.engine.catalog import CHECKS
+
+
+def each(cases):
+    """The first setup for each check is part of the short run."""
+    seen, parameters = set(), []
+    for case in cases:
+        marks = [] if seen.issuperset(case.checks) else [pytest.mark.smoke]
+        seen.update(case.checks)
+        parameters.append(pytest.param(case, id=case.factory.__name__, marks=marks))
+    return pytest.mark.parametrize("case", parameters)
+
+
+def examined(case):
+    for library in case.needs:
+        pytest.importorskip(*library.split(">="))
+    return findings(case.factory, **case.settings)
+
+
+@each(SOUND)
+def test_sound_setup_raises_no_alarm(case):
+    found = examined(case)
+    assert having(found, "failed", "errored", "warned", "blocked") == {}
+    assert {
+        name: found[name].message for name in case.checks if found[name].outcome != "passed"
+    } == {}
+
+
+@each(FAULTY)
+def test_fault_gets_one_finding_that_names_it(case):
+    found = examined(case)
+    (name,) = case.checks
+    alarms = having(found, "failed", "errored", "warned")
+    assert list(alarms) == [name], alarms
+    assert found[name].outcome == case.outcome, found[name].message
+    assert re.search(case.pattern, found[name].message, re.S), found[name].message
+    assert len(found[name].message) <= 1200
+
+
+def test_every_check_is_seen_to_pass_and_to_fail():
+    assert {name for case in SOUND for name in case.checks} == set(CHECKS)
+    assert {case.checks[0] for case in FAULTY if case.outcome == "failed"} == set(CHECKS)
