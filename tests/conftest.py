@@ -1,6 +1,8 @@
 import json
 import os
+import sys
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
@@ -15,14 +17,13 @@ def pytest_configure(config):
 class Project:
     """A user's folder, in which real pytest runs are made."""
 
-    def __init__(self, pytester):
+    def __init__(self, pytester, cache):
+        self.cache = cache
         self.pytester, self.path = pytester, pytester.path / "project"
         self.path.mkdir()
         self.report_file = pytester.path / "report.json"
 
     def write(self, name, text):
-        from textwrap import dedent
-
         file = self.path / name
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(dedent(text), "utf-8")
@@ -31,7 +32,7 @@ class Project:
     def run(self, *args, fresh=False):
         """Run pytest here or, where the process matters, in a fresh one."""
         os.chdir(self.path)
-        args = ("-p", "no:cacheprovider", *args) if "cache_dir=../cache" not in args else args
+        args = ("-o", f"cache_dir={self.cache}", *args)
         return (self.pytester.runpytest_subprocess if fresh else self.pytester.runpytest)(*args)
 
     def check(self, *args, **options):
@@ -45,18 +46,16 @@ class Project:
 
 
 @pytest.fixture
-def project(pytester, monkeypatch):
+def project(pytester, monkeypatch, tmp_path_factory):
     # pytester forgets the modules that a run imported, and torch cannot be imported twice.
     import kit  # noqa: F401
 
     monkeypatch.setenv("PYTHONPATH", str(TESTS))
     monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", _forget_the_projects_modules)
-    return Project(pytester)
+    return Project(pytester, tmp_path_factory.mktemp("cache"))
 
 
 def _forget_the_projects_modules(_snapshot):
-    import sys
-
     for name, module in list(sys.modules.items()):
         if f"{os.sep}project{os.sep}" in (vars(module).get("__file__") or ""):
             del sys.modules[name]

@@ -107,7 +107,7 @@ def test_a_deselected_blocker_is_printed_and_fails_the_run(job):
 
 def test_exit_first_and_last_failed(job):
     job.write("test_own.py", "def test_own(): assert 0\ndef test_fine(): pass")
-    flags = ["--hftrain=job:broken", "-o", "cache_dir=../cache"]
+    flags = ["--hftrain=job:broken"]
     stopped, setups = job.check(*flags, "-x")
     assert list(setups["job:broken"])[-1] == "labels_in_range"
     assert (stopped.ret, job.report["partial"]) == (1, True)

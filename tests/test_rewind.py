@@ -5,18 +5,25 @@ import transformers as tf
 from harness import running
 from setups import tasks
 
+TICKS = 0
+
 
 def with_state_all_over():
     calls = []
 
     class Average(tf.TrainerCallback):
+        count = 0
+
         def __init__(self):
             self.mean, self.noise = torch.zeros(3), torch.Generator().manual_seed(0)
 
         def on_step_end(self, args, state, control, model, **kwargs):
+            global TICKS  # noqa: PLW0603
+            TICKS += 1
+            Average.count += TICKS
             calls.append(state.global_step)
             self.mean.lerp_(torch.rand(3, generator=self.noise), 0.5)
-            model.classifier.bias.data.add_(self.mean * len(calls))
+            model.classifier.bias.data.add_(self.mean * len(calls) * self.count)
 
     return kit.classifier(callbacks=[Average()], gradient_checkpointing=True, neftune_noise_alpha=5)
 

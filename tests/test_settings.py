@@ -35,7 +35,7 @@ def test_flags_override_a_setup_which_overrides_the_table(tmp_path):
             "*no setup named 'stf'. Did you mean 'sft'?",
         ),
         ("target = 'a:b'\ncwd = 'nowhere'", [], "*is not a folder*nowhere"),
-        ("target = ", [], "*is not valid TOML*line 2*"),
+        ("target = ", [], "*pyproject.toml*line 2*"),
         (
             "",
             ["--hftrain=a:b", "--hftrain-timeout=0"],

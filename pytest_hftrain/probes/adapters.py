@@ -14,7 +14,7 @@ from pytest_hftrain.probes import sequences, trace
 from pytest_hftrain.probes.splits import train_split
 from pytest_hftrain.setup.bench import Bench, probe
 
-_ADDED_BY_PEFT = {"classifier", "score", "qa_outputs"}
+_ADDED_BY_PEFT = {"classifier", "pre_classifier", "score", "qa_outputs"}
 _MOST_TOKENS_COMPARED = 2000
 
 

@@ -152,7 +152,8 @@ def _unbatchable(bench: Bench, split: Split, numbers: list[int]) -> Unbatchable 
         return Unbatchable(raised, {}, True, text)
     if "input_ids" in unequal and works_without(others):
         return Unbatchable(raised, {key: unequal[key] for key in others}, True, [])
-    return Unbatchable(raised, unequal, False, [])
+    alike = bench.attempt(lambda: split.batch(numbers[:1] * len(numbers)))
+    return Unbatchable(raised, {} if isinstance(alike, Raised) else unequal, False, [])
 
 
 def _is_text(value: Any) -> bool:

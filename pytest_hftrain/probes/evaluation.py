@@ -66,7 +66,20 @@ def few_rows(bench: Bench, split: Split) -> list[int]:
     telling = picks.telling_rows(bench, split)
     longer = [found.row for found in reversed(examples.by_size(bench, split))]
     longer = longer[len(longer) // 4 :] + longer[: len(longer) // 4]
-    return list(dict.fromkeys([*telling[: size + 1], *longer]))[: 2 * size + last]
+    # The second batch has the shortest targets beside the longest, so that they are padded.
+    targets = trace.task(bench).targets
+    found = [e for e in examples.by_size(bench, split) if targets in e.columns]
+    by_targets = [e.row for e in sorted(found, key=lambda e: e.columns[targets].size)]
+    mixed = list(
+        dict.fromkeys(
+            [
+                *by_targets[:1],
+                *(by_targets[-1:] if found and found[0].columns[targets].size > 1 else longer[:1]),
+            ]
+        )
+    )
+    first = [row for row in telling if row not in mixed][:size]
+    return list(dict.fromkeys([*first, *mixed, *longer]))[: 2 * size + last]
 
 
 def _subset(split: Split, rows: Sequence[int]) -> Any:

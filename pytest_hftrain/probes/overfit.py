@@ -10,13 +10,17 @@ from typing import Any
 import torch
 
 from pytest_hftrain.core.finding import CannotJudge, Raised
-from pytest_hftrain.probes import picks, trace
+from pytest_hftrain.probes import examples, picks, trace
 from pytest_hftrain.probes.live import Live, Pass, inside_training
+from pytest_hftrain.probes.splits import train_split
 from pytest_hftrain.setup.bench import Bench, probe, seeded
 from pytest_hftrain.tasks.task import Rollouts, Task
 
 _WIDTH = 32
 _LARGEST_CONTROL = 400_000_000
+# How many times its starting rate an attempt may reach.
+_BOLD, _STEADY, _GENTLE = 30, 4, 1
+_PATIENCE = 12
 # Without an accuracy to go by, the batch counts as learned when this share of the loss is gone.
 ENOUGH_DROP = 0.9
 
@@ -25,6 +29,8 @@ ENOUGH_DROP = 0.9
 class Attempt:
     rows: int
     unfrozen: bool
+    most_boost: float
+    most_steps: int
     losses: list[float] = field(default_factory=list)
     accuracy: float | None = None
     """The best that was reached; None where the task has none."""
@@ -34,6 +40,11 @@ class Attempt:
     @property
     def steps(self) -> int:
         return max(len(self.losses) - 1, 0)
+
+    @property
+    def has_stalled(self) -> bool:
+        before, lately = self.losses[:-_PATIENCE], self.losses[-_PATIENCE:]
+        return len(before) > _PATIENCE and min(before) - min(lately) < 0.03 * abs(min(before))
 
     @property
     def drop(self) -> float:
@@ -53,23 +64,34 @@ def attempts(bench: Bench) -> list[Attempt]:
     if not task.predicts_tokens and not task.compares_pairs and trace.trace(bench).may_shrink:
         count = max(count, _affordable_batch(bench))
     floats = [p for p in bench.trainer.model.parameters() if p.is_floating_point()]
-    has_frozen = any(not p.requires_grad for p in floats)
-    ladder = [(count, False)]
-    if has_frozen and sum(p.numel() for p in floats) <= _LARGEST_CONTROL:
-        ladder.append((count, True))
-    fewer = 1 if task.predicts_tokens or task.per_token else 2
-    if fewer < count and trace.trace(bench).may_shrink:
-        ladder.append((fewer, ladder[-1][1]))
-    made: list[Attempt] = []
-    for rows, unfrozen in ladder:
-        batch = picks.batch_of(bench, picks.rows(bench, rows), _WIDTH)
-        made.append(attempt := Attempt(rows, unfrozen))
-        attempt.raised = inside_training(
-            bench, batch, functools.partial(_fit, bench, task, batch, attempt)
-        )
+    total, frozen = (
+        sum(p.numel() for p in floats if all_ or not p.requires_grad) for all_ in (True, False)
+    )
+    unfreeze = frozen > 0 and total <= _LARGEST_CONTROL
+    example = examples.by_size(bench, train_split(bench))[0]
+    has_choices = len(example.shapes.get(task.tokens, ())) > 2
+    fewer = min(count, 1 if task.predicts_tokens or task.per_token or has_choices else 2)
+    fewer = fewer if trace.trace(bench).may_shrink else count
+    steps = bench.settings.overfit_steps
+    # High rates collapse a whole network, and are what a few weights on a frozen one need.
+    boost = _BOLD if frozen > total / 2 else _STEADY
+    ladder = [Attempt(count, False, boost, steps)]
+    ladder += [Attempt(count, True, _STEADY, steps)] if unfreeze else []
+    ladder += (
+        [Attempt(fewer, unfreeze, _STEADY if unfreeze else boost, steps)] if fewer < count else []
+    )
+    ladder.append(
+        Attempt(fewer, unfreeze, _GENTLE if unfreeze or not frozen else _STEADY, 2 * steps)
+    )
+    for done, attempt in enumerate(ladder, 1):
+        # Some rows are hard to tell apart by chance, so the smaller batches take others.
+        skip = 0 if attempt.rows == count and done < len(ladder) else done * count
+        batch = picks.batch_of(bench, picks.rows(bench, attempt.rows, skip), _WIDTH)
+        fit = functools.partial(_fit, bench, task, batch, attempt, done == len(ladder))
+        attempt.raised = inside_training(bench, batch, fit)
         if attempt.fitted or attempt.raised:
-            break
-    return made
+            return ladder[:done]
+    return ladder
 
 
 def _affordable_batch(bench: Bench) -> int:
@@ -88,7 +110,8 @@ class _Learner:
     meant for thousands of steps. Each weight starts at a rate that is inverse to its fan-in.
     """
 
-    def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
+    def __init__(self, parameters: list[torch.nn.Parameter], most_boost: float) -> None:
+        self._most_boost = most_boost
         self._parameters = parameters
         self._masters = [p.data if p.dtype == torch.float32 else p.data.float() for p in parameters]
         widths = sorted(p[0].numel() for p in parameters if p.ndim > 1) or [64]
@@ -110,7 +133,8 @@ class _Learner:
         self._boost, self._last_loss = 1.0, math.inf
 
     def step(self, loss: float) -> None:
-        self._boost = min(self._boost * 1.25, 60) if loss < self._last_loss else self._boost / 2
+        rose = loss > self._last_loss + 0.02 * abs(self._last_loss)
+        self._boost = self._boost / 2 if rose else min(self._boost * 1.4, self._most_boost)
         self._last_loss = loss
         for group, rate in zip(self._adam.param_groups, self._rates, strict=True):
             group["lr"] = rate * self._boost
@@ -126,7 +150,7 @@ class _Learner:
                 parameter.data.copy_(master)
 
 
-def _fit(bench: Bench, task: Task, batch: Any, attempt: Attempt, live: Live) -> None:
+def _fit(bench: Bench, task: Task, batch: Any, attempt: Attempt, is_last: bool, live: Live) -> None:
     live.silence_noise()
     thawed = [p for p in live.model.parameters() if p.is_floating_point() and not p.requires_grad]
     thawed = thawed if attempt.unfrozen else []
@@ -135,8 +159,10 @@ def _fit(bench: Bench, task: Task, batch: Any, attempt: Attempt, live: Live) -> 
         parameter.data = parameter.data.clone()
         parameter.requires_grad_(True)
     try:
-        learner = _Learner([p for p in live.model.parameters() if p.requires_grad])
-        for step in range(bench.settings.overfit_steps + 1):
+        learner = _Learner(
+            [p for p in live.model.parameters() if p.requires_grad], attempt.most_boost
+        )
+        for step in range(attempt.most_steps + 1):
             with seeded():  # what noise is left is then the same at every step
                 trip = live.update([batch])[0]
             attempt.losses.append(trip.loss.detach().float().mean().item())
@@ -145,6 +171,8 @@ def _fit(bench: Bench, task: Task, batch: Any, attempt: Attempt, live: Live) -> 
                 break
             if _is_fitted(bench, task, live, trip, attempt):
                 attempt.fitted = True
+                break
+            if not is_last and attempt.has_stalled:
                 break
             bench.progress(f"overfitting one batch, step {step + 1}, loss {attempt.losses[-1]:.3g}")
             learner.step(attempt.losses[-1])

@@ -55,6 +55,7 @@ def row_count(bench: Bench, wanted: int | None = None) -> int:
 
 def rows(bench: Bench, count: int, skip: int = 0) -> list[int]:
     ordered = telling_rows(bench, train_split(bench))
+    skip = skip if skip + count <= len(ordered) else 0
     return list(itertools.islice(itertools.cycle(ordered), skip, skip + count))
 
 

@@ -21,7 +21,7 @@ from pytest_hftrain.probes.wiring import Head, Positions
 from pytest_hftrain.setup.bench import Bench, probe
 from pytest_hftrain.tasks.task import IGNORE, MultiLabel, Span
 
-_DECLARED = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
+_DECLARED = ("n_positions", "max_position_embeddings", "max_seq_len", "max_sequence_length")
 _LONGEST_TRIAL = 8192
 
 
@@ -175,17 +175,21 @@ def _limits(bench: Bench) -> Iterator[Limit]:
     traced = trace.trace(bench)
     config: Any = getattr(bench.trainer.model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    tabled = set()
     for table in traced.positions:
         offsets = range(table.limit, table.rows + 1)
-        keys = ("n_positions", *_DECLARED, "max_target_positions")
+        keys = (*_DECLARED, "max_target_positions")
         setting = next((key for key in keys if getattr(config, key, None) in offsets), None)
-        yield Limit(table.column, table.limit, table, setting, getattr(config, setting or "", None))
+        # The decoder's inputs are made from the targets, which can be scanned whole.
+        column = (traced.task.targets if "decoder" in table.column else "") or table.column
+        tabled.add(column)
+        yield Limit(column, table.limit, table, setting, getattr(config, setting or "", None))
     task = traced.task
     sides: list[tuple[str, Sequence[str]]] = [(task.tokens, _DECLARED)]
     if task.writes_text and not task.per_token:
         sides.append((task.targets, ("max_target_positions", *_DECLARED)))
     for column, keys_for_side in sides:
-        if column and column not in {table.column for table in traced.positions}:
+        if column and column not in tabled:
             stated = [key for key in keys_for_side if _is_limit(getattr(config, key, None))]
             for key in stated[:1]:
                 yield Limit(column, getattr(config, key), None, key, getattr(config, key))

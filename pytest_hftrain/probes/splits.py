@@ -84,8 +84,12 @@ class Split:
         return self.name == "train"
 
     @property
+    def drops_last(self) -> bool:
+        return bool(getattr(getattr(self.loader, "batch_sampler", None), "drop_last", False))
+
+    @property
     def last_batch_size(self) -> int:
-        dropped = getattr(self.loader, "drop_last", False) or not self.is_whole
+        dropped = self.drops_last or not self.is_whole
         return self.batch_size if dropped else len(self) % self.batch_size or self.batch_size
 
     def fetch(self, numbers: Sequence[int]) -> list[Any]:
@@ -131,11 +135,12 @@ def usable_splits(bench: Bench) -> list[Split]:
 
 
 def yields_no_batch(split: Split) -> bool:
-    drops_last = getattr(split.loader, "drop_last", False)
-    return split.is_whole and drops_last and len(split) < split.batch_size
+    return split.is_whole and len(split) < (split.batch_size if split.drops_last else 1)
 
 
 def _open(bench: Bench, split: Split) -> None:
+    if hasattr(type(split.given), "__len__") and not len(split.given):
+        return
     with bench.borrowed() as trainer:
         if split.is_training:
             loader = trainer.get_train_dataloader()

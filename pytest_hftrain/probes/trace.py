@@ -150,6 +150,10 @@ def _noting_misses(live: Live, misses: list[str]) -> Patches:
         def pop(self, key: str, *default: Any) -> Any:
             return super().pop(key) if key in self else super().pop(key, *default)
 
+        def __missing__(self, key: str) -> Any:
+            misses.append(key)
+            raise KeyError(key)
+
         def __contains__(self, key: object) -> bool:
             if not super().__contains__(key) and key not in misses:
                 misses.append(str(key))

@@ -22,10 +22,9 @@ _BYTES_UP_FRONT = 64_000_000
 _LARGEST_COPY = 4_000_000
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _NOT_PROJECT_FOLDERS = {"__pycache__", "node_modules"}
-# Audit event: the position of the path that it changes.
 _CHANGES = {
-    "os.chmod": 0, "os.chown": 0, "os.mkdir": 0, "os.rmdir": 0, "os.truncate": 0, "os.utime": 0,
-    "shutil.rmtree": 0, "sqlite3.connect": 0,
+    "os.chmod", "os.chown", "os.mkdir", "os.truncate", "os.utime", "shutil.rmtree",
+    "sqlite3.connect",
 }  # fmt: skip
 
 
@@ -114,9 +113,10 @@ class Mirror:
             if args[2] & _WRITING:
                 self.claim(args[0], keep_content=not args[2] & os.O_TRUNC)
         elif event in _CHANGES:
-            self.claim(args[_CHANGES[event]])
-        elif event == "os.remove" and args[1] == -1:
-            self._claim_name(args[0])
+            self.claim(args[0])
+        elif event in ("os.remove", "os.rmdir"):
+            if args[1] == -1:  # else the name is relative to an open folder, claimed before
+                (self.claim if event == "os.rmdir" else self._claim_name)(args[0])
         elif event in ("os.link", "os.symlink"):
             self._claim_name(args[1])
         elif event == "os.rename":

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import logging
+import sys
 import threading
 import types
 from collections import deque
@@ -18,9 +19,36 @@ from pytest_hftrain.core.frames import is_users
 
 _PLAIN = frozenset({str, bytes, int, float, bool, complex, type(None)})
 _NOT_STATE = (type, types.ModuleType, logging.Logger, threading.Thread, io.IOBase)
-_FOREIGN = ("pytest_hftrain", "_pytest", "pyarrow", "pandas", "tqdm", "enum", "multiprocessing")
+_FOREIGN = (
+    "typing",
+    "pytest_hftrain",
+    "_pytest",
+    "pyarrow",
+    "pandas",
+    "tqdm",
+    "enum",
+    "multiprocessing",
+)
 # A container with more entries than this holds data, not state.
 _MOST_ENTRIES = 2000
+
+
+class Binding:
+    """A global that the user's code uses, or an attribute of one of their classes."""
+
+    __slots__ = ("_name", "_owner")
+
+    def __init__(self, owner: dict[str, Any] | type, name: str) -> None:
+        self._owner, self._name = owner, name
+
+    def get(self) -> Any:
+        return (self._owner if isinstance(self._owner, dict) else vars(self._owner)).get(self._name)
+
+    def set(self, value: Any) -> None:
+        if isinstance(self._owner, dict):
+            self._owner[self._name] = value
+        elif self.get() is not value:
+            setattr(self._owner, self._name, value)
 
 
 def reachable(root: object, name: str) -> Iterator[tuple[str, Any]]:
@@ -33,7 +61,7 @@ def reachable(root: object, name: str) -> Iterator[tuple[str, Any]]:
         for step, child in _children(path, value):
             if type(child) in _PLAIN or id(child) in seen or isinstance(child, _NOT_STATE):
                 continue
-            if not str(type(child).__module__).startswith(_FOREIGN):
+            if type(child) is Binding or not str(type(child).__module__).startswith(_FOREIGN):
                 seen[id(child)] = child
                 waiting.append((step, child))
 
@@ -58,6 +86,10 @@ def _children(path: str, value: Any) -> Iterable[tuple[str, Any]]:
     elif isinstance(value, types.FunctionType):
         if is_users(value.__code__.co_filename):
             yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            used = value.__globals__.keys() & value.__code__.co_names
+            yield from ((name, Binding(value.__globals__, name)) for name in sorted(used))
+    elif isinstance(value, Binding):
+        yield path, value.get()
     elif isinstance(value, types.CellType):
         with contextlib.suppress(ValueError):  # a variable that was never assigned
             yield path, value.cell_contents
@@ -69,3 +101,13 @@ def _children(path: str, value: Any) -> Iterable[tuple[str, Any]]:
         yield from ((f"{path}[{index}]", child) for index, child in enumerate(list(value)))
     for name, child in list((own_attributes(value) or {}).items()):
         yield f"{path}.{name}", child
+    for kind in filter(_is_users_class, type(value).__mro__):
+        for name, member in list(vars(kind).items()):
+            if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc")):
+                yield f"{path}.{name}", Binding(kind, name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return file is not None and is_users(file)

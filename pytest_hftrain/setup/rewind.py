@@ -2,7 +2,8 @@
 
 Restoring the weights alone leaves counters, hooks and optimizer state behind, and a deep copy keeps
 bound methods that run the original. So the contents of every container and object that the trainer
-reaches are recorded, and written back into the same objects.
+reaches are recorded, and written back into the same objects. That takes in the closures, class
+attributes and globals of the user's own functions.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_hftrain.setup.reach import own_attributes, reachable
+from pytest_hftrain.setup.reach import Binding, own_attributes, reachable
 
 _LARGEST_ARRAY = 1_000_000
 
@@ -60,6 +61,8 @@ class Snapshot:
         elif isinstance(value, types.CellType):
             with contextlib.suppress(ValueError):  # a variable that was never assigned
                 self._later(setattr, value, "cell_contents", value.cell_contents)
+        elif isinstance(value, Binding):
+            self._later(value.set, value.get())
         elif isinstance(value, dict):
             self._later(_refill_dict, value, list(_dict_type(value).items(value)))
         elif isinstance(value, list | set | deque):

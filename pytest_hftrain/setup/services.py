@@ -77,8 +77,8 @@ class Services:
     def _silence_hub(self, patches: Patches, module: Any) -> None:
         def pretend(_original: Any, _api: Any, /, *args: Any, **kwargs: Any) -> Any:
             self._no_push()
-            repo = kwargs.get("repo_id", args[0] if args else "repo")
-            result = module.RepoUrl(f"{module.HfApi().endpoint}/{repo}")
+            repo = str(kwargs.get("repo_id", args[0] if args else "repo"))
+            result = module.RepoUrl(f"{module.api.endpoint}/{'' if '/' in repo else 'user/'}{repo}")
             if not kwargs.get("run_as_future"):
                 return result
             future: Future[Any] = Future()

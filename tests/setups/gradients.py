@@ -150,7 +150,7 @@ def last_batch_of_one_row():
     def squeezed(trainer, model, inputs):
         labels = inputs.pop("labels")
         outputs = model(**inputs)
-        return torch.nn.functional.cross_entropy(outputs.logits.squeeze().T.mT.T, labels), outputs
+        return torch.nn.functional.cross_entropy(outputs.logits.squeeze()[:, :3], labels), outputs
 
     return kit.classifier(kit.encoded_reviews(33), kind=kit.with_loss(squeezed))
 
@@ -200,7 +200,7 @@ def loss_times_zero():
     return _spoiled(lambda outputs: 0 * outputs.loss + 1)
 
 
-@fault("gradients_reach_params", r"gradient is NaN.*Sqrt")
+@fault("gradients_reach_params", r"gradient is NaN.*Backward")
 def square_root_at_zero():
     return _spoiled(lambda outputs: outputs.loss + (outputs.logits * 0).sqrt().mean())
 

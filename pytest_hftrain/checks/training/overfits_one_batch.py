@@ -30,7 +30,9 @@ def overfits_one_batch(bench: Bench) -> Finding:
         )
     if not first.losses or not any(first.losses):
         return skipped("The loss of the batch is zero, or not finite, from the start.")
-    evidence = {_label(attempt): _result(attempt, task.measure) for attempt in attempts}
+    evidence = {
+        _label(attempt, first.most_steps): _result(attempt, task.measure) for attempt in attempts
+    }
     shown = last if last.fitted else first
     measured: dict[str, Any] = {
         "accuracy": shown.accuracy,
@@ -75,8 +77,11 @@ def overfits_one_batch(bench: Bench) -> Finding:
     )
 
 
-def _label(attempt: Attempt) -> str:
-    return f"{counted(attempt.rows, 'row')}, {'all' if attempt.unfrozen else 'trainable'} weights"
+def _label(attempt: Attempt, steps: int) -> str:
+    return (
+        f"{counted(attempt.rows, 'row')}, {'all' if attempt.unfrozen else 'own'} weights"
+        + ", slowly" * (attempt.most_steps > steps)
+    )
 
 
 def _result(attempt: Attempt, measure: str) -> str:
