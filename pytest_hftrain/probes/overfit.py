@@ -80,9 +80,9 @@ def attempts(bench: Bench) -> list[Attempt]:
     ladder += (
         [Attempt(fewer, unfreeze, _STEADY if unfreeze else boost, steps)] if fewer < count else []
     )
-    ladder.append(
-        Attempt(fewer, unfreeze, _GENTLE if unfreeze or not frozen else _STEADY, 2 * steps)
-    )
+    # CTC and regression cross long plateaus, which take steps; the rest may want a lower rate.
+    slow = _GENTLE if task.measure == "accuracy" and (unfreeze or not frozen) else _STEADY
+    ladder.append(Attempt(fewer, unfreeze, slow, steps * (2 if task.measure == "accuracy" else 4)))
     for done, attempt in enumerate(ladder, 1):
         # Some rows are hard to tell apart by chance, so the smaller batches take others.
         skip = 0 if attempt.rows == count and done < len(ladder) else done * count

@@ -71,7 +71,7 @@ class Files:
 
     def _rerouted(self, path: Any) -> Any:
         """Programs often spell their output folder out again, as an absolute path of their own."""
-        if self._output_folders and isinstance(path, str | Path):
+        if self._output_folders and isinstance(path, str | Path) and not self._mirror.busy:
             absolute = os.path.abspath(path) + os.sep
             if absolute.startswith(tuple(self._output_folders)) and not Path(
                 absolute

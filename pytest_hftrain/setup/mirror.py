@@ -36,7 +36,8 @@ class Mirror:
         self._copies: dict[Path, int] = {}
         self._bytes_left = _BYTES_UP_FRONT
         self._lock = threading.RLock()
-        self._busy = False
+        self.busy = False
+        """Whether the files being opened are the mirror's own doing."""
         self.cwd = self.place(working_folder)
         self._populate(self.cwd)
 
@@ -129,14 +130,14 @@ class Mirror:
         """Yield the absolute path if it is in the mirror, and if our own work did not raise it."""
         with self._lock:
             named = isinstance(path, str | bytes | os.PathLike)
-            if self._busy or not named or not self.holds(os.fsdecode(path)):
+            if self.busy or not named or not self.holds(os.fsdecode(path)):
                 yield None
                 return
-            self._busy = True
+            self.busy = True
             try:
                 yield Path(os.path.abspath(os.fsdecode(path)))
             finally:
-                self._busy = False
+                self.busy = False
 
     def _populate(self, top: Path) -> None:
         """Make the project real near its top, for the writers that raise no audit event."""
@@ -161,7 +162,7 @@ class Mirror:
 
     def _expand(self, folder: Path, copy: bool = False) -> None:
         with self._lock:
-            busy, self._busy = self._busy, True
+            busy, self.busy = self.busy, True
             try:
                 source = self._links.pop(folder)
                 if os.path.lexists(folder):
@@ -169,7 +170,7 @@ class Mirror:
                     folder.mkdir()
                     self._fill(folder, source, copy)
             finally:
-                self._busy = busy
+                self.busy = busy
 
     def _fill(self, folder: Path, source: Path, copy: bool) -> None:
         try:

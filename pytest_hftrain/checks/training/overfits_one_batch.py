@@ -19,7 +19,8 @@ def overfits_one_batch(bench: Bench) -> Finding:
     A model that cannot memorize a few rows is not wired to its targets. The batch goes through the
     trainer's own step for up to `overfit_steps` steps, with dropout off and a rate that adapts. A
     small adapter or a probe may lack the capacity, so where the trainable weights fall short the
-    test is repeated with every weight unfrozen, then with fewer rows; the result says so.
+    test is repeated with every weight unfrozen, with fewer rows, and for longer; the result says
+    so.
     """
     task = probes.trace.task(bench)
     attempts = probes.overfit.attempts(bench)
@@ -80,7 +81,7 @@ def overfits_one_batch(bench: Bench) -> Finding:
 def _label(attempt: Attempt, steps: int) -> str:
     return (
         f"{counted(attempt.rows, 'row')}, {'all' if attempt.unfrozen else 'own'} weights"
-        + ", slowly" * (attempt.most_steps > steps)
+        + ", longer" * (attempt.most_steps > steps)
     )
 
 
