@@ -15,6 +15,19 @@ RANGES = ("ids_below_vocab", "lengths_below_positions", "labels_in_range")
 """Whatever runs the model without the guard needs these."""
 FED = ("inputs_reach_model", "rows_load")
 """Whatever reads the data needs these."""
+DATA = (
+    "tokenizer_matches_model",
+    "values_sane",
+    "columns_aligned",
+    "label_names_agree",
+    "text_survives_encoding",
+    "rows_have_targets",
+    "splits_disjoint",
+    "collator_preserves_rows",
+    "padding_masked",
+    "targets_aligned",
+)
+"""Faults of the data that raise nothing by themselves, and show again in the loss."""
 
 
 @dataclass(frozen=True)

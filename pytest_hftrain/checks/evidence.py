@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from pytest_hftrain import probes
+from pytest_hftrain.core.finding import Finding, Outcome
+from pytest_hftrain.setup.bench import Bench
+
 if TYPE_CHECKING:
     from pytest_hftrain.probes.ranges import Scan
     from pytest_hftrain.probes.survey import Hits
@@ -22,11 +26,26 @@ def covered(scanned: Iterable[Hits]) -> dict[str, str]:
     return {name: hits.coverage for name, hits in fewest.items()}
 
 
-def offenders(scan: Scan) -> dict[str, str]:
+def offenders(bench: Bench, scan: Scan) -> dict[str, str]:
     if scan.padded:
         split, rows, _ = scan.padded
         return {split.name: f"the padding, when rows {rows[0]} and {rows[1]} share a batch"}
-    return {hits.split.name: str(hits) for hits in scan.broken}
+    first = scan.broken[0]
+    quoted = probes.quoting.quote(bench, first.split, first.rows[0])
+    return {hits.split.name: str(hits) for hits in scan.broken} | quoted
+
+
+def worst(findings: Iterable[Finding | None]) -> Finding | None:
+    """Return the first failure, or else the first warning."""
+    return min(
+        filter(None, findings), key=lambda one: one.outcome is not Outcome.FAILED, default=None
+    )
+
+
+def collator_name(bench: Bench) -> str:
+    collator = bench.trainer.data_collator
+    name: str = getattr(collator, "__name__", type(collator).__name__)
+    return name if "collat" in name.lower() else f"the collator {name}"
 
 
 def counts(scan: Scan) -> dict[str, dict[str, object]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Control, format (such as direction overrides), surrogate and line-separating characters.
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
@@ -53,3 +53,10 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     if match := nearest(name, names):
         return f" Did you mean {match!r}?"
     return f" Known: {listed(names, 30)}." if names else ""
+
+
+def among(rows: Sequence[int], examined: int, count: int | None = None, whole: bool = False) -> str:
+    """Say how many rows are meant, and which come first, in numbers that can be pasted."""
+    count = len(rows) if count is None else count
+    first = f"first: {', '.join(map(str, rows[:3]))}" if count > 1 else f"row {rows[0]}"
+    return f"{count:,} of {counted(examined, 'row')}{'' if whole else ' examined'}; {first}"

@@ -5,18 +5,31 @@ from __future__ import annotations
 import importlib
 
 from pytest_hftrain.checks import Check
+from pytest_hftrain.checks.show import show
 
 STAGES = {
-    "setup": ["trainer_builds"],
+    "setup": ["trainer_builds", "tokenizer_matches_model"],
     "data": [
         "inputs_reach_model",
         "rows_load",
         "ids_below_vocab",
         "labels_in_range",
         "lengths_below_positions",
+        "values_sane",
+        "columns_aligned",
+        "label_names_agree",
+        "text_survives_encoding",
+        "rows_have_targets",
+        "splits_disjoint",
         "stop_token_trained",
     ],
-    "batch": ["collator_pads"],
+    "batch": [
+        "collator_pads",
+        "collator_preserves_rows",
+        "padding_masked",
+        "targets_aligned",
+        "loader_mixes_rows",
+    ],
     "model": ["params_trainable", "adapter_wired", "loss_has_grad_fn", "gradients_reach_params"],
     "training": ["overfits_one_batch", "memory_stable"],
     "evaluation": ["evaluation_runs"],
@@ -27,3 +40,6 @@ CHECKS: dict[str, Check] = {
     for stage, names in STAGES.items()
     for name in names
 }
+
+REQUESTS = {**CHECKS, "show": show}
+"""All that a worker can be asked for."""

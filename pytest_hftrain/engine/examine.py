@@ -5,14 +5,14 @@ from __future__ import annotations
 import traceback
 
 from pytest_hftrain.core.finding import CannotJudge, Finding, Outcome, Quote, skipped
-from pytest_hftrain.engine.catalog import CHECKS
+from pytest_hftrain.engine.catalog import REQUESTS
 from pytest_hftrain.setup.bench import USER_ERRORS, Bench
 
 
 def examine(bench: Bench, name: str) -> Finding:
     try:
         with bench.sandbox.entered():
-            finding = CHECKS[name].judge(bench)
+            finding = REQUESTS[name].judge(bench)
     except CannotJudge as obstacle:
         finding = skipped(obstacle.reason)
         if obstacle.blocked_by:

@@ -24,6 +24,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="check the Trainer that mymodule:make_trainer or path/to/file.py:make_trainer builds, "
         "or a setup named in pyproject.toml; repeat for more setups",
     )
+    add(
+        "--hftrain-show",
+        action="store_true",
+        default=None,
+        help="print some rows as the model gets them",
+    )
     add("--hftrain-strict", action="store_true", default=None, help="warnings fail")
     add(
         "--hftrain-timeout",

@@ -13,7 +13,7 @@ import pytest
 from pytest_hftrain.core.finding import Finding, Verdict
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.core.words import printable
-from pytest_hftrain.engine.catalog import CHECKS
+from pytest_hftrain.engine.catalog import REQUESTS
 from pytest_hftrain.engine.verdicts import Verdicts
 from pytest_hftrain.runner.local import LocalRunner
 from pytest_hftrain.runner.remote import RemoteRunner
@@ -30,7 +30,7 @@ class Lab:
         self.setups = {settings.name: settings for settings in setups}
         self.known_names = [*known_names, *self.setups]
         self._verdicts = {
-            name: Verdicts(settings, CHECKS, functools.partial(self._examine, name))
+            name: Verdicts(settings, REQUESTS, functools.partial(self._examine, name))
             for name, settings in self.setups.items()
         }
         self._debugging = bool(
@@ -48,7 +48,9 @@ class Lab:
         verdicts = self._verdicts[setup]
         verdict = verdicts[check]
         blocker = verdict.finding.blocked_by
+        shown = verdicts["show"].finding.to_json() if self.setups[setup].show else None
         node.stash[PAYLOAD] = {
+            "shown": shown,
             "verdict": verdict.to_json(),
             "blocker": verdicts[blocker].to_json() if blocker else None,
             "identity": verdicts["trainer_builds"].finding.to_json()["measured"],

@@ -8,14 +8,15 @@ from typing import Any
 import pytest
 
 from pytest_hftrain.core import environment
-from pytest_hftrain.core.finding import Outcome, Verdict
+from pytest_hftrain.core.finding import Finding, Outcome, Verdict
 from pytest_hftrain.core.words import printable
 from pytest_hftrain.engine.catalog import CHECKS
 from pytest_hftrain.plugin.lab import Lab
-from pytest_hftrain.reports import json_file, text
+from pytest_hftrain.reports import json_file, rows, text
 from pytest_hftrain.reports.run import Run, SetupResult
 
 _BROKEN = (Outcome.FAILED, Outcome.ERRORED)
+_COLOURS = {"input": {}, "supervised": {"green": True}, "padding": {"light": True}}
 
 
 class Reporting:
@@ -38,6 +39,7 @@ class Reporting:
             Verdict.from_json(payload[key]) for key in ("verdict", "blocker") if payload[key]
         ]
         setup = self._run.setups[verdicts[0].setup]
+        setup.shown = Finding.from_json(payload["shown"]) if payload["shown"] else None
         setup.identity = payload["identity"]
         setup.substitutions = list(dict.fromkeys(setup.substitutions + payload["substitutions"]))
         for verdict in verdicts:
@@ -60,11 +62,19 @@ class Reporting:
         if self._report and not session.config.option.collectonly:
             json_file.write(self._run, self._report)
 
+    def _paint(self, text: str, kind: str) -> str:
+        return self._lab.config.get_terminal_writer().markup(text, **_COLOURS[kind])
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminal = terminalreporter
         examined = [setup for setup in self._run.setups.values() if setup.verdicts]
         if not examined:
             return
+        for setup in examined:
+            if setup.shown:
+                terminal.write_sep("=", printable(f"what {setup.name} trains on"))
+                for line in rows.lines(setup.shown, self._paint):
+                    terminal.write_line(line)
         terminal.write_sep("=", "hftrain")
         unshown = [(v, "failed, though not selected", "red") for v in self._unshown_failures()]
         for verdict, state, colour in unshown + [

@@ -32,7 +32,9 @@ class Search(Generic[T]):
     trouble: T | None = None
 
 
-def search(bench: Bench, split: Split, trouble_in: Callable[[list[int]], T | None]) -> Search[T]:
+def search(
+    bench: Bench, split: Split, trouble_in: Callable[[list[int]], T | None], draws: int = _DRAWS
+) -> Search[T]:
     """Try the shortest row with the longest, the last short batch, and then drawn batches."""
     sample = examples.sample(bench, split)
     pool = [found.row for found in examples.by_size(bench, split)] or [0]
@@ -57,7 +59,7 @@ def search(bench: Bench, split: Split, trouble_in: Callable[[list[int]], T | Non
     fixed = [rows for rows in grouped or [ends, last] if not unreadable.intersection(rows)]
     found = next((rows for rows in fixed if really_goes_wrong(rows)), None)
     if found is None and not grouped:
-        found = _draw(pool, min(split.batch_size, _MOST_ROWS), really_goes_wrong)
+        found = _draw(pool, min(split.batch_size, _MOST_ROWS), draws, really_goes_wrong)
     for row in list(found or ()):
         assert found is not None
         if (fewer := [other for other in found if other != row]) and really_goes_wrong(fewer):
@@ -77,13 +79,13 @@ def _own_batches(split: Split) -> list[list[int]]:
 
 
 def _draw(
-    pool: list[int], most_rows: int, goes_wrong: Callable[[Sequence[int]], bool]
+    pool: list[int], most_rows: int, draws: int, goes_wrong: Callable[[Sequence[int]], bool]
 ) -> list[int] | None:
     deadline = time.monotonic() + _SECONDS
     wrong: list[list[int]] = []
 
     @hypothesis.settings(
-        max_examples=_DRAWS,
+        max_examples=draws,
         derandomize=True,
         database=None,
         deadline=None,

@@ -26,6 +26,9 @@ _FEWEST_ROWS = 16
 _CHUNK_ROWS = 256
 _MOST_FAILURES = 50
 _LARGEST_KEPT = 4096
+_MEDIA = ("pixel_values", "input_values", "input_features")
+# A chunk has two more kinds of column, with these in front of the name.
+DIGEST, LOADED = "hash of ", "length of "
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Example:
 
     row: int
     columns: Mapping[str, Array]
-    """Images and audio are reduced to their least, greatest and mean value, and deviation."""
+    """Images and audio are reduced to their least and greatest value, deviation and contrast."""
     shapes: Mapping[str, tuple[int, ...]]
     digests: Mapping[str, bytes]
     """A hash of each column that was reduced."""
@@ -81,8 +84,11 @@ def chunk_of(examples: Sequence[Example]) -> Chunk:
     empty = np.zeros(0, np.int64)
     columns = {n: Ragged.of([e.columns.get(n, empty) for e in examples]) for n in names}
     for name in {name for example in examples for name in example.digests}:
-        digests = [np.frombuffer(e.digests.get(name, b""), np.int64) for e in examples]
-        columns[f"#{name}"] = Ragged.of(digests)
+        digests = [np.frombuffer(e.digests.get(name, b""), np.int32) for e in examples]
+        columns[DIGEST + name] = Ragged.of(digests)
+    for name in {name for example in examples for name in example.loaded}:
+        widths = np.array([len(example.loaded.get(name, ())) for example in examples])
+        columns[LOADED + name] = Ragged(empty, np.zeros(len(examples) + 1, np.int64), widths)
     return Chunk(np.array([example.row for example in examples]), columns)
 
 
@@ -170,7 +176,7 @@ def example_of(number: int, batch: Any, loaded: Mapping[str, Array] | None = Non
         shapes[name] = tuple(tensor.shape)
         values = _to_numpy(tensor)
         is_media = values.ndim > 3 or values.dtype.kind == "f"
-        if values.size > _LARGEST_KEPT and is_media:
+        if (values.size > _LARGEST_KEPT and is_media) or (name in _MEDIA and values.size):
             digests[name] = xxhash.xxh3_64_digest(np.ascontiguousarray(values).data)
             values = _summary(values) if values.dtype.kind == "f" else np.unique(values)
         columns[name] = values
@@ -185,7 +191,11 @@ def _to_numpy(tensor: torch.Tensor) -> Array:
 
 def _summary(values: Array) -> Array:
     with np.errstate(invalid="ignore", over="ignore"):
-        return np.array([values.min(), values.max(), values.mean(), values.std()])
+        channels = values.reshape(
+            -1, values.shape[-2] * values.shape[-1] if values.ndim > 3 else values.size
+        )
+        lows, highs = channels.min(1), channels.max(1)
+        return np.array([lows.min(), highs.max(), values.ravel()[::7].std(), (highs - lows).max()])
 
 
 def _whole_numbers(row: Any) -> dict[str, Array]:
@@ -200,7 +210,12 @@ def _whole_numbers(row: Any) -> dict[str, Array]:
 
 
 def sampled_row(bench: Bench, split: Split, row: int) -> Example:
-    return next(found for found in sample(bench, split).examples if found.row == row)
+    return _by_row(bench, split)[row]
+
+
+@probe("indexing the sample")
+def _by_row(bench: Bench, split: Split) -> dict[int, Example]:
+    return {found.row: found for found in sample(bench, split).examples}
 
 
 def by_size(bench: Bench, split: Split) -> list[Example]:

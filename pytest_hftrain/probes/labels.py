@@ -10,8 +10,10 @@ import numpy as np
 from pytest_hftrain.probes import trace
 from pytest_hftrain.probes.examples import sample
 from pytest_hftrain.probes.splits import Split, train_split, usable_splits
-from pytest_hftrain.probes.survey import every_chunk
+from pytest_hftrain.probes.stored import Stored
+from pytest_hftrain.probes.survey import every_chunk, source_of
 from pytest_hftrain.setup.bench import Bench, probe
+from pytest_hftrain.tasks.task import IGNORE, MultiLabel
 
 
 def class_names(bench: Bench, split: Split) -> list[str]:
@@ -41,6 +43,58 @@ def class_counts(bench: Bench, split: Split, column: str) -> Counter[int]:
             classes, times = np.unique(values[np.isfinite(values)], return_counts=True)
             counts.update(dict(zip(map(int, classes), times.tolist(), strict=True)))
     return counts
+
+
+def target_counts(bench: Bench, split: Split) -> Counter[int] | None:
+    """Return how often each class is a target; None where the targets are no classes."""
+    task = trace.task(bench)
+    if isinstance(task, MultiLabel) or task.one_class_per_row:
+        found = sample(bench, split).examples
+        if found and task.targets in found[0].columns and found[0].columns[task.targets].size > 1:
+            return _hot_counts(bench, split)
+    elif not task.per_token or task.predicts_tokens:
+        return None
+    counts = class_counts(bench, split, task.targets)
+    return Counter({label: n for label, n in counts.items() if label not in (IGNORE, task.ignore)})
+
+
+@probe("counting the classes")
+def _hot_counts(bench: Bench, split: Split) -> Counter[int]:
+    """For targets with one value for each class."""
+    task = trace.task(bench)
+    counts: Counter[int] = Counter()
+    for chunk in every_chunk(bench, split, [task.targets]):
+        found = chunk.columns.get(task.targets)
+        if found is not None and len(found.values) == len(found) * (task.classes or 0):
+            rows = found.values.reshape(len(found), -1)
+            counts.update(
+                (rows.argmax(1) if task.picks_class else np.nonzero(rows > 0.5)[1]).tolist()
+            )
+    return counts
+
+
+@probe("reading the names of the classes")
+def names_by_id(bench: Bench, split: Split) -> dict[int, str]:
+    """Return what each id that reaches the model is called in the split's own columns."""
+    task, stored = trace.task(bench), Stored.of(split.given)
+    names = class_names(bench, split)
+    source = source_of(bench, split, task.targets) if stored and names else None
+    if names and (not stored or (source and source.is_exact)):  # else they are renumbered
+        return dict(enumerate(names))
+    found = [
+        e
+        for e in sample(bench, split).examples
+        if e.columns.get(task.targets, np.zeros(0)).size == 1
+    ]
+    if not stored or len(found) < 8 or not task.one_class_per_row:
+        return {}
+    table = stored.take([example.row for example in found])
+    ids = [int(example.columns[task.targets].flat[0]) for example in found]
+    for column in stored.text:
+        pairs = set(zip(ids, table.column(column).to_pylist(), strict=True))
+        if len(pairs) == len(set(ids)) == len({name for _, name in pairs}) <= len(found) / 2:
+            return {label: str(name) for label, name in pairs}
+    return {}
 
 
 def used_classes(bench: Bench, column: str) -> set[int]:

@@ -163,7 +163,7 @@ class Live:
             scores = self.scores(self.forward(batch))
         return None if scores is None else scores.detach().float()
 
-    def silence_noise(self) -> None:
+    def silence_noise(self, batch_statistics: bool = False) -> None:
         """Turn off dropout and its kin, while the model stays in training mode."""
         models = [
             value for value in vars(self.trainer).values() if isinstance(value, torch.nn.Module)
@@ -171,6 +171,8 @@ class Live:
         for module in {id(m): m for model in models for m in model.modules()}.values():
             if "Dropout" in type(module).__name__ and hasattr(module, "p"):
                 module.p = 0.0  # type: ignore[assignment]
+            if batch_statistics and isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+                module.register_forward_pre_hook(lambda norm, _: setattr(norm, "training", False))
             for owner in (module, getattr(module, "config", None)):
                 for name, value in list(getattr(owner, "__dict__", {}).items()):
                     if type(value) in (int, float) and any(n in name for n in _NOISE_SETTINGS):

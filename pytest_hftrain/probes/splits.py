@@ -147,8 +147,7 @@ def _open(bench: Bench, split: Split) -> None:
         else:
             loader = trainer.get_eval_dataloader(split.given)
     split.loader = loader = getattr(loader, "base_dataloader", loader)
-    data = loader.dataset
-    data = data.dataset if isinstance(data, IterableDatasetShard) else data
+    data = stream_of(loader)
     if loader.batch_sampler is None:  # the data set yields whole batches
         split.collate = lambda rows: loader.collate_fn(rows[0])
     else:
@@ -161,6 +160,12 @@ def _open(bench: Bench, split: Split) -> None:
     else:
         len(data)
         split.rows = data
+
+
+def stream_of(loader: Any) -> Any:
+    """Return a loader's data set, without the wrapper that accelerate shards streams with."""
+    data = loader.dataset
+    return data.dataset if isinstance(data, IterableDatasetShard) else data
 
 
 def _batch_size(loader: Any) -> int:

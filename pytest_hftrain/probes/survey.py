@@ -13,8 +13,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pytest_hftrain.core.words import counted
+from pytest_hftrain.core.words import among
 from pytest_hftrain.probes import examples
+from pytest_hftrain.probes.examples import LOADED
+from pytest_hftrain.probes.inputs import has_transform
 from pytest_hftrain.probes.ragged import Array, Chunk
 from pytest_hftrain.probes.splits import Split
 from pytest_hftrain.probes.stored import Stored, ragged
@@ -37,6 +39,7 @@ class Hits:
     """The lowest row numbers."""
     values: list[Array] = field(default_factory=list)
     """What the first of them holds in each column asked for."""
+    widths: list[int] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.count > 0
@@ -51,12 +54,7 @@ class Hits:
 
     def __str__(self) -> str:
         whole = self.split.is_whole and self.examined >= len(self.split)
-        among = counted(self.examined, "row") + ("" if whole else " examined")
-        # Row numbers have no separators, so that they can be pasted.
-        first = ", ".join(map(str, self.rows[:3]))
-        return f"{self.count:,} of {among}; " + (
-            f"first: {first}" if self.count > 1 else f"row {first}"
-        )
+        return among(self.rows, self.examined, self.count, whole)
 
 
 @dataclass(frozen=True)
@@ -83,13 +81,13 @@ def survey(
         recheck = examples.read(bench, split, suspects.rows)
         confirmed = _apply(split, recheck.chunks(), [columns], rule)
         if confirmed.rows == suspects.rows and sampled.count <= suspects.count:
-            suspects.values = confirmed.values
+            suspects.values, suspects.widths = confirmed.values, confirmed.widths
             return suspects
     swept = _apply(split, examples.sweep(bench, split).chunks(), [columns], rule)
     if not swept and suspects and confirmed:
         confirmed.examined = max(swept.examined, confirmed.examined)
         return confirmed
-    return swept or sampled if sampled else swept
+    return sampled if sampled and not swept else swept
 
 
 def every_chunk(bench: Bench, split: Split, columns: Sequence[str]) -> Iterator[Chunk]:
@@ -119,6 +117,7 @@ def _apply(
         first = places[np.argmin(chunk.rows[places])]
         if not hits.rows or chunk.rows[first] < hits.rows[0]:
             hits.values = [chunk.columns[name].row(first).copy() for name in present[0]]
+            hits.widths = [int(chunk.columns[name].widths[first]) for name in present[0]]
         lowest = np.sort(chunk.rows[places])[:_ROWS_KEPT].tolist()
         hits.rows = sorted(hits.rows + lowest)[:_ROWS_KEPT]
     return hits
@@ -128,6 +127,10 @@ def _apply(
 def source_of(bench: Bench, split: Split, column: str) -> Source | None:
     """Return the stored columns that a collated one is made from, as far as the sample shows."""
     stored = Stored.of(split.rows)
+    if column.startswith(LOADED):
+        name = column.removeprefix(LOADED)
+        is_stored = stored and name in stored.numeric and not has_transform(split)
+        return Source((name,), is_exact=True) if is_stored else None
     compared = [e for e in examples.sample(bench, split).examples if column in e.columns]
     compared = compared[:_ROWS_COMPARED]
     if stored is None or not compared:
@@ -146,7 +149,7 @@ def source_of(bench: Bench, split: Split, column: str) -> Source | None:
             sizes = [np.prod(found.shapes[column]) for found in compared]
             same = all(len(kept) == size for (kept, _), size in zip(rows, sizes, strict=True))
             return Source((name,), is_exact=False) if same else None
-        if all(itertools.starmap(_only_padded, rows)):
+        if all(itertools.starmap(only_padded, rows)):
             return Source((name,), is_exact=True)
         if _overlap(rows) >= 0.5:
             return Source((name,), is_exact=False)
@@ -154,7 +157,7 @@ def source_of(bench: Bench, split: Split, column: str) -> Source | None:
     return Source(parts, is_exact=False) if parts else None
 
 
-def _only_padded(kept: Array, collated: Array) -> bool:
+def only_padded(kept: Array, collated: Array) -> bool:
     extra = len(collated) - len(kept)
     if extra < 0:
         return False

@@ -41,6 +41,9 @@ class Trace:
     """The parameters that train at the first step, after callbacks have had their say."""
     called: set[str] = field(default_factory=set)
     """The modules that ran."""
+    pad_id: int | None = None
+    stop_ids: list[int] = field(default_factory=list)
+    """Like `pad_id`, as the model has them once `train()` has aligned it with the tokenizer."""
     may_crop: bool = True
     may_shrink: bool = True
     """Whether the step takes fewer rows than the configured batch."""
@@ -92,6 +95,9 @@ def task(bench: Bench) -> Task:
 
 def _follow(bench: Bench, batch: Any, row_count: int, result: Trace, live: Live) -> None:
     live.silence_noise()
+    result.pad_id = getattr(getattr(live.model, "config", None), "pad_token_id", None)
+    stops = getattr(getattr(live.model, "generation_config", None), "eos_token_id", None)
+    result.stop_ids = stops if isinstance(stops, list) else [] if stops is None else [stops]
     result.trainable = {name for name, p in live.model.named_parameters() if p.requires_grad}
     with KernelGuard(forgiving=True) as guard:
         with _noting_calls(live.model, result.called), _noting_misses(live, result.asked_in_vain):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_hftrain.core.finding import Outcome, Verdict
+from pytest_hftrain.core.finding import Finding, Outcome, Verdict
 
 
 @dataclass
@@ -16,6 +16,7 @@ class SetupResult:
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     identity: Mapping[str, Any] = field(default_factory=dict)
     """The trainer, the model with its revision, and the data with its fingerprints."""
+    shown: Finding | None = None
     substitutions: list[str] = field(default_factory=list)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from pytest_hftrain.core.finding import Frame, Raised
 from pytest_hftrain.core.frames import is_users, worth_showing
 from pytest_hftrain.core.settings import Settings
+from pytest_hftrain.setup.attrition import Attrition
 from pytest_hftrain.setup.files import Files
 from pytest_hftrain.setup.loads import Loads
 from pytest_hftrain.setup.mirror import Mirror, inside
@@ -32,7 +33,7 @@ class Sandbox:
     def __init__(self, settings: Settings, scratch: Path, owns_process: bool) -> None:
         self.scratch = scratch
         self.substitutions: list[str] = []
-        self.loads = Loads()
+        self.loads, self.attrition = Loads(), Attrition()
         self.kept_errors: dict[tuple[Frame, ...], BaseException] | None = None
         """For a debugger. Tracebacks hold tensors, so as a rule they are let go."""
         self._settings, self._owns_process = settings, owns_process
@@ -59,6 +60,7 @@ class Sandbox:
             Services(self.scratch, self.note).install(patches)
             self.files.install(patches)
             self.loads.install(patches)
+            self.attrition.install(patches)
             patches.enter_context(inside(self._mirror))
             yield
 

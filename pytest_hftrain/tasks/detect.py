@@ -82,7 +82,8 @@ def _per_position(
 ) -> Task:
     if "ctc_loss" in seen.loss_functions:
         return kinds.Transcription(**known)
-    if scores.shape[1] < targets.shape[1]:
+    width = seen.batch[seen.tokens].shape[-1] if seen.tokens else None
+    if scores.shape[1] < targets.shape[1] and scores.shape[1] != width:
         return Task(**known)
     if seen.has_decoder:
         return kinds.SequenceToSequence(**known)
@@ -95,7 +96,7 @@ def _per_position(
 
 
 def _shift(rewarded: torch.Tensor | None, targets: torch.Tensor) -> int | None:
-    if rewarded is None:
+    if rewarded is None or rewarded.shape[1] < targets.shape[1]:
         return None
     width = targets.shape[1]
     rewarded = rewarded[:, -width:]

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
+from pytest_hftrain.checks.evidence import collator_name
 from pytest_hftrain.core.finding import Finding, failed, passed
 from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.setup.bench import Bench
@@ -18,7 +19,7 @@ _SEEN_AS = (
 )
 
 
-@check(needs=["rows_load"], explained_by=["inputs_reach_model"])
+@check(needs=["rows_load"], explained_by=["inputs_reach_model", "values_sane", "columns_aligned"])
 def collator_pads(bench: Bench) -> Finding:
     """Any rows batch together into rectangular tensors.
 
@@ -36,8 +37,7 @@ def collator_pads(bench: Bench) -> Finding:
 
 
 def _unbatchable(bench: Bench, split: Split, rows: list[int], trouble: Unbatchable) -> Finding:
-    collator = bench.trainer.data_collator
-    name = getattr(collator, "__name__", type(collator).__name__)
+    name = collator_name(bench)
     evidence = {
         split.name: (
             f"smallest batch that fails: {'row' if len(rows) == 1 else 'rows'} {listed(rows)}"

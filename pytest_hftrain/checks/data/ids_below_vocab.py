@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _SEEN_AS = f'{DEVICE_ASSERT}, "srcIndex < srcSelectDimSize", "index out of range in self"'
 
 
-@check(needs=FED)
+@check(needs=FED, explained_by=["tokenizer_matches_model"])
 def ids_below_vocab(bench: Bench) -> Finding:
     """Token, type and pad ids fit the embedding tables that they are looked up in.
 
@@ -53,7 +53,7 @@ def _out_of_range(bench: Bench, table: Table, scan: Scan) -> Finding:
     bad = int(values[(values < 0) | (values >= table.rows)].flat[0])
     tokenizer = probes.text.tokenizer(bench)
     is_words = table.column == probes.trace.task(bench).tokens or table.rows > 100
-    evidence = offenders(scan)
+    evidence = offenders(bench, scan)
     if not is_words:
         fix = f"leave {table.column} out, or give the table at least {bad + 1} rows"
     elif bad < 0:

@@ -27,7 +27,7 @@ def labels_in_range(bench: Bench) -> Finding:
     tokenizer = probes.text.tokenizer(bench)
     spans = probes.ranges.stray_spans(bench, getattr(tokenizer, "model_max_length", None))
     if spans is not None:
-        return _judge_spans(spans)
+        return _judge_spans(bench, spans)
     if (shares := probes.ranges.stray_probabilities(bench)) is not None:
         return _judge_multi_label(bench, shares)
     scans = []
@@ -59,7 +59,7 @@ def _without_classes(bench: Bench) -> Finding:
 def _out_of_range(bench: Bench, head: Head, scan: Scan) -> Finding:
     values, task = scan.values, probes.trace.task(bench)
     bad = int(values[((values < 0) | (values >= head.classes)) & (values != head.ignore)].flat[0])
-    evidence = offenders(scan)
+    evidence = offenders(bench, scan)
     size = (
         f"The {'output layer' if task.predicts_tokens else 'classification head'} has"
         f" {counted(head.classes, 'output')}"
@@ -97,7 +97,7 @@ def _out_of_range(bench: Bench, head: Head, scan: Scan) -> Finding:
     )
 
 
-def _judge_spans(scan: Scan) -> Finding:
+def _judge_spans(bench: Bench, scan: Scan) -> Finding:
     if not scan:
         return passed(
             "Every answer span lies within its row.", covered(scan.hits), rows=counts(scan)
@@ -106,7 +106,7 @@ def _judge_spans(scan: Scan) -> Finding:
     return failed(
         f"An answer spans tokens {start[0]} to {end[0]}, in a row of"
         f" {counted(len(tokens), 'token')}.",
-        offenders(scan),
+        offenders(bench, scan),
         fix=(
             "make start_positions and end_positions token indices, not character offsets, with "
             "return_offsets_mapping=True; point both at token 0 where the answer was cut off"
@@ -130,7 +130,7 @@ def _judge_multi_label(bench: Bench, scan: Scan) -> Finding:
         f"The multi-label head has {counted(outputs, 'output')} and takes labels from 0 to 1, but a"
         f" row has {counted(values.size, 'label')} from {values.min(initial=0):g} to"
         f" {values.max(initial=0):g}.",
-        offenders(scan),
+        offenders(bench, scan),
         fix=(
             f"give each row {outputs} floats, 1.0 for each class that it has; num_labels must be"
             " that count"

@@ -27,7 +27,7 @@ def lengths_below_positions(bench: Bench) -> Finding:
     is_rotary = any("rope" in key or "rotary" in key for key in getattr(config, "__dict__", ()))
     for lengths in sorted(measured, key=lambda found: not found.crashes):
         if lengths.scan and (lengths.crashes or is_rotary):
-            return _too_long(lengths)
+            return _too_long(bench, lengths)
     sentences = [
         f"The longest {found.column} has {found.longest:,} tokens, "
         + (
@@ -45,10 +45,10 @@ def lengths_below_positions(bench: Bench) -> Finding:
     )
 
 
-def _too_long(lengths: Lengths) -> Finding:
+def _too_long(bench: Bench, lengths: Lengths) -> Finding:
     limit = lengths.limit
     assert limit
-    evidence = offenders(lengths.scan)
+    evidence = offenders(bench, lengths.scan)
     table = limit.table
     if table:
         reserved = f", of which no token gets {table.reserved}" if table.reserved else ""

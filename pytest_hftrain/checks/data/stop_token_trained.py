@@ -15,7 +15,16 @@ if TYPE_CHECKING:
 _NEVER = "so the model never learns to stop"
 
 
-@check(needs=FED, explained_by=[*RANGES])
+@check(
+    needs=FED,
+    explained_by=[
+        *RANGES,
+        "text_survives_encoding",
+        "rows_have_targets",
+        "targets_aligned",
+        "collator_preserves_rows",
+    ],
+)
 def stop_token_trained(bench: Bench) -> Finding:
     """Examples that end teach the model to end.
 
@@ -47,6 +56,7 @@ def stop_token_trained(bench: Bench) -> Finding:
             " examined"
         )
     }
+    evidence |= probes.quoting.quote(bench, split, lacking[0].row)
     masked = [tokens for tokens in lacking if _masks_stop(bench, tokens, stops)]
     if len(masked) > len(lacking) / 2 or (blocks and masked):
         return _masked(bench, masked[0], stops, evidence, mild=blocks)

@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.model.cuts import cut_finding
 from pytest_hftrain.core.finding import Finding, failed, passed, warned
 from pytest_hftrain.core.words import counted, listed
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pytest_hftrain.probes.gradients import Gradients
 
 
-@check(needs=["loss_has_grad_fn"], explained_by=["adapter_wired"])
+@check(needs=["loss_has_grad_fn"], explained_by=[*DATA, "adapter_wired"])
 def gradients_reach_params(bench: Bench) -> Finding:
     """Gradients are finite, not all zero, and reach what is meant to train.
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from pytest_hftrain import probes
-from pytest_hftrain.checks import RANGES, check
+from pytest_hftrain.checks import DATA, RANGES, check
 from pytest_hftrain.checks.model.cuts import cut_finding
 from pytest_hftrain.core.finding import CannotJudge, Finding, Raised, failed, passed, place
 from pytest_hftrain.core.words import listed
@@ -13,7 +13,7 @@ from pytest_hftrain.setup.bench import Bench
 _SEEN_AS = '"element 0 of tensors does not require grad and does not have a grad_fn"'
 
 
-@check(needs=[*RANGES, "collator_pads", "params_trainable"], explained_by=["adapter_wired"])
+@check(needs=[*RANGES, "collator_pads", "params_trainable"], explained_by=[*DATA, "adapter_wired"])
 def loss_has_grad_fn(bench: Bench) -> Finding:
     """The loss is a finite scalar whose graph reaches the parameters.
 

@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
 from pytest_hftrain.core.words import counted
 from pytest_hftrain.setup.bench import Bench
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from pytest_hftrain.probes.overfit import Attempt
 
 
-@check(needs=["gradients_reach_params"], explained_by=["adapter_wired"])
+@check(needs=["gradients_reach_params"], explained_by=[*DATA, "adapter_wired"])
 def overfits_one_batch(bench: Bench) -> Finding:
     """One batch is learned to high accuracy: 95%, or `overfit_accuracy`.
 

@@ -1,0 +1,63 @@
+from __future__ import annotations
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import check
+from pytest_hftrain.checks.evidence import collator_name
+from pytest_hftrain.core.finding import Finding, Quote, Raised, failed, passed
+from pytest_hftrain.core.words import among, counted, listed
+from pytest_hftrain.setup.bench import Bench
+
+
+@check(
+    needs=["collator_pads", "inputs_reach_model"], explained_by=["columns_aligned", "values_sane"]
+)
+def collator_preserves_rows(bench: Bench) -> Finding:
+    """A row's tokens and targets survive the collator, whatever its batch-mates and their order.
+
+    Hypothesis draws batches, and each row is compared with itself alone. That finds labels padded
+    on the other side than the ids, rows sorted without their labels, and rows cut to the shortest.
+    It also finds a collator that rebuilds labels which the data had masked, and one that changes
+    the data set's own rows. Collators that are random by design, flatten or pack are sound.
+    """
+    name, evidence = collator_name(bench), {}
+    for split in probes.splits.usable_splits(bench):
+        if rows := probes.preservation.overwritten_masks(bench, split):
+            return failed(
+                f"{name} overwrites the data's labels, so the -100 mask is discarded and the loss"
+                " is on the prompt too.",
+                {split.name: among(rows, probes.examples.sample(bench, split).examined)}
+                | probes.quoting.quote(bench, split, rows[0]),
+                fix="use a collator that keeps labels, such as DataCollatorForSeq2Seq",
+            )
+        search = probes.preservation.changes(bench, split)
+        if change := search.trouble:
+            return failed(
+                f"{name} gives row {change.row} other {change.part} in a batch than alone.",
+                {
+                    split.name: f"smallest batch that shows it: rows {listed(search.rows)}",
+                    "alone": Quote(change.alone),
+                    "in the batch": Quote(change.together),
+                },
+                fix=(
+                    "pad the labels on the same side as the ids, and keep each row's labels in the"
+                    " same order as the rows"
+                    if change.part == "targets"
+                    else "pad every row to the longest, and cut or change none because of another"
+                ),
+                rows=search.rows,
+            )
+        evidence[split.name] = f"{counted(search.tried, 'batch', 'batches')} tried"
+    arguments = bench.trainer.args
+    worn = probes.preservation.wears_rows_out(bench, probes.splits.train_split(bench))
+    if (
+        worn
+        and (arguments.num_train_epochs > 1 or arguments.max_steps > 0)
+        and not arguments.dataloader_num_workers
+    ):
+        return failed(
+            f"{name} changes the data set's own rows in place, so the second epoch gets other rows"
+            " than the first.",
+            fix="copy each row before changing it or popping from it",
+            raised=worn if isinstance(worn, Raised) else None,
+        )
+    return passed("Rows are the same in a batch as alone.", evidence)

@@ -1,0 +1,140 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import check
+from pytest_hftrain.checks.evidence import worst
+from pytest_hftrain.core.finding import Finding, Raised, failed, passed, warned
+from pytest_hftrain.core.words import counted
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.splits import Split
+
+
+@check(needs=["collator_pads", "inputs_reach_model"], explained_by=["label_names_agree"])
+def loader_mixes_rows(bench: Bench) -> Finding:
+    """A pass gives each row once with the classes mixed, and workers differ in their randomness.
+
+    The Trainer does not shuffle a stream, so one that is stored class by class is learned class by
+    class. A stream that ignores `get_worker_info` comes once for each worker, and a generator runs
+    dry after one pass. Samplers that draw with replacement are sound.
+    """
+    train, *others = probes.splits.usable_splits(bench)
+    numbers = probes.loader.order(bench, train)
+    if isinstance(numbers, Raised):
+        return failed(f"The sampler raises {numbers.kind}.", raised=numbers)
+    findings = [_coverage(train, numbers), _sorted(bench, train, numbers)]
+    for split in (train, *others):
+        findings.append(
+            _dry(bench, split) if probes.loader.runs_dry(bench, split) else _workers(bench, split)
+        )
+    distinct = len(set(numbers.tolist()))
+    return worst(findings) or passed(
+        f"{counted(len(numbers), 'row')} of a pass were followed, and {distinct:,} are distinct."
+    )
+
+
+def _coverage(split: Split, numbers: Any) -> Finding | None:
+    if len(numbers) and numbers.max() >= len(split):
+        return failed(
+            f"The sampler asks for row {numbers.max()}, and the data has"
+            f" {counted(len(split), 'row')}.",
+            fix="make the sampler from the data set that is trained on",
+        )
+    distinct = len(set(numbers.tolist()))
+    # Drawing with replacement reaches 63% of the rows, and weights bring that lower.
+    expected = (
+        len(split) - split.batch_size
+        if distinct == len(numbers)
+        else min(0.1 * len(split), len(numbers))
+    )
+    if not probes.loader.is_whole_pass(numbers) or distinct >= 0.9 * expected:
+        return None
+    return failed(
+        f"A pass of the sampler gives only {distinct:,} of the"
+        f" {counted(len(split), 'training row')}.",
+        fix="give the sampler one index or weight for each row, not for each class",
+        mild=distinct == len(numbers),
+    )
+
+
+def _sorted(bench: Bench, split: Split, numbers: Any) -> Finding | None:
+    found = probes.loader.clumping(bench, split, numbers)
+    if found is None or found.compared < 30:
+        return None
+    starts_with_one = found.classes == 1 and not split.is_whole
+    if not starts_with_one and found.excess < 0.5:
+        return None
+    return failed(
+        "The training rows come sorted by class, so the model sees one class at a time and forgets"
+        " the others.",
+        (
+            {
+                "train": (
+                    f"{found.same:.0%} of {found.compared:,} rows have the same class as the row"
+                    f" one step later; shuffled, {found.by_chance:.0%} would"
+                )
+            }
+            if not starts_with_one
+            else {"train": f"the first {len(split):,} rows have one class"}
+        ),
+        fix=(
+            "shuffle the data before streaming it, or with a buffer larger than a class; the"
+            " Trainer does not shuffle streams"
+            if split.is_stream
+            else "use a sampler that shuffles"
+        ),
+        same=found.same,
+    )
+
+
+def _dry(bench: Bench, split: Split) -> Finding | None:
+    arguments = bench.trainer.args
+    planned = arguments.max_steps * split.batch_size * arguments.gradient_accumulation_steps
+    is_read_again = (
+        planned > len(split) + split.batch_size
+        if split.is_training
+        else arguments.eval_strategy != "no"
+    )
+    if not is_read_again or split.loader.num_workers:  # workers read copies
+        return None
+    effect = (
+        f"training stops after {len(split):,} of the {planned:,} planned rows"
+        if split.is_training
+        else "every evaluation after the first is empty"
+    )
+    return failed(
+        f"The {split.name} stream is a generator that is exhausted after one pass, so {effect}.",
+        fix="make a new generator each time that __iter__ is called",
+    )
+
+
+def _workers(bench: Bench, split: Split) -> Finding | None:
+    workers = getattr(split.loader, "num_workers", 0)
+    if split.is_stream and workers > 1:
+        found: Any = probes.loader.repeats_for_each_worker(bench, split)
+        finding = failed(
+            f"Each of the {workers} loader workers yields the whole {split.name} stream, so every"
+            f" row is duplicated {workers} times.",
+            fix=(
+                "give each worker its share in __iter__, with torch.utils.data.get_worker_info();"
+                " or dataloader_num_workers=1"
+            ),
+        )
+    elif not split.is_stream and split.is_training and workers:
+        found = probes.loader.shares_randomness(bench, split)
+        finding = warned(
+            "The loader's workers draw the same random numbers: each gets a copy of one generator,"
+            " in every epoch, so the augmentation repeats.",
+            fix=(
+                "use torch's or NumPy's global generator, which each worker seeds anew; or seed"
+                " your own from get_worker_info().seed"
+            ),
+        )
+    else:
+        return None
+    if isinstance(found, Raised):
+        return failed(f"Loading in a worker process raises {found.kind}.", raised=found)
+    return finding if found else None

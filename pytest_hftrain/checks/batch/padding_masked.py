@@ -1,0 +1,114 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import RANGES, check
+from pytest_hftrain.checks.evidence import worst
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.words import counted, listed
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.collation import Search
+    from pytest_hftrain.probes.padding import Misuse
+    from pytest_hftrain.probes.splits import Split
+
+
+@check(
+    needs=["collator_pads", *RANGES], explained_by=["columns_aligned", "collator_preserves_rows"]
+)
+def padding_masked(bench: Bench) -> Finding:
+    """Padding is neither attended nor supervised, and real tokens are attended.
+
+    A loss on padding falls quickly and says little of the text. Attended padding makes a row's
+    answer depend on its batch-mates. Both are proved on the model before they are reported, so a
+    causal model padded on the right needs no mask, and neither does one that makes its own.
+    """
+    task = probes.trace.task(bench)
+    if not task.tokens and not task.predicts_tokens:
+        return skipped("The model is given no sequences of tokens.")
+    findings, evidence = [], {}
+    for split in probes.splits.usable_splits(bench):
+        supervised, attended, hidden = (
+            probes.padding.misused(bench, split, fault)
+            for fault in ("supervised", "attended", "hidden")
+        )
+        findings += [
+            _hidden(bench, split, hidden),
+            _supervised(bench, split, supervised),
+            _attended(bench, split, attended),
+        ]
+        evidence[split.name] = f"{counted(supervised.tried, 'batch', 'batches')} tried"
+    return worst(findings) or passed(
+        "Padding changes neither the loss nor the real tokens' scores.", evidence
+    )
+
+
+def _where(bench: Bench, split: Split, search: Search[Misuse]) -> dict[str, str]:
+    rows = search.rows
+    batch = f"row {rows[0]}" if len(rows) == 1 else f"the batch of rows {listed(rows)}"
+    return {split.name: batch} | (
+        probes.quoting.quote(bench, split, rows[0]) if len(rows) == 1 else {}
+    )
+
+
+def _supervised(bench: Bench, split: Split, search: Search[Misuse]) -> Finding | None:
+    found = search.trouble
+    if not found or not probes.padding.loss_counts_padding(bench, split, search):
+        return None
+    return failed(
+        f"The loss counts padding: {len(found.places)} of a row's {found.of} labels are on pad"
+        " tokens.",
+        _where(bench, split, search),
+        fix=(
+            "set the labels to -100 wherever they are padding; DataCollatorForSeq2Seq and"
+            " DataCollatorForTokenClassification pad them so"
+        ),
+    )
+
+
+def _attended(bench: Bench, split: Split, search: Search[Misuse]) -> Finding | None:
+    found = search.trouble
+    effect = found and probes.independence.padding_effect(
+        bench, split, tuple(search.rows), found.index
+    )
+    task = probes.trace.task(bench)
+    # Under coarse rounding a small effect cannot be told from none, so the layout has to decide.
+    in_sight = found and (found.on_the_left or not (task.writes_text and task.per_token))
+    takes_mask = any("mask" in name for name in probes.inputs.signature(bench).named)
+    if (
+        not found
+        or not effect
+        or not (
+            effect.is_real
+            or (effect.noise > 1e-3 and effect.change > 0 and in_sight and takes_mask)
+        )
+    ):
+        return None
+    mask = f"its {task.mask} is 1 there" if task.mask else "the batch has no attention_mask"
+    return failed(
+        f"The model attends to padding: {len(found.places)} of a row's {found.of} tokens are pad"
+        f" tokens, and {mask}.",
+        _where(bench, split, search)
+        | {"effect": f"its scores move by {effect.change:.2%} when the padding is taken away"},
+        fix="keep the attention_mask that the tokenizer returns, with 0 on the padding"
+        + ("" if takes_mask else ", and have the model use it"),
+        mild=not takes_mask,
+    )
+
+
+def _hidden(bench: Bench, split: Split, search: Search[Misuse]) -> Finding | None:
+    if not (found := search.trouble):
+        return None
+    if len(found.places) < found.of and probes.preservation.is_random(bench, split, search.rows):
+        return None  # dropping tokens at random is an augmentation
+    return failed(
+        f"The attention_mask hides real tokens: it is 0 on {len(found.places)} of a row's"
+        f" {found.of}.",
+        _where(bench, split, search),
+        fix=(
+            "the mask is 1 for real tokens and 0 for padding; make it from the lengths, not by"
+            " comparing ids with the pad id"
+        ),
+    )

@@ -1,0 +1,124 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import FED, RANGES, check
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.sequences import Tokens
+    from pytest_hftrain.probes.splits import Split
+
+
+@check(
+    needs=FED,
+    explained_by=[*RANGES, "columns_aligned", "collator_preserves_rows", "padding_masked"],
+)
+def targets_aligned(bench: Bench) -> Finding:
+    """Targets are shifted exactly once, and are not visible in the input.
+
+    How far the data's labels are ahead of its ids is added to how far the real loss looks ahead.
+    At two, the model learns the token after next; at none, it learns to copy. A masked language
+    model with nothing masked copies too, and its loss looks superb.
+    """
+    task, split = probes.trace.task(bench), probes.splits.train_split(bench)
+    rows = probes.sequences.sampled(bench, split)
+    evidence = {"train": split.coverage(len({tokens.row for tokens in rows}))}
+    if task.one_class_per_row and task.tokens:
+        names = probes.labels.names_by_id(bench, split)
+        if probes.alignment.names_in_the_text(
+            bench, rows, [names.get(n, "") for n in range(len(names))]
+        ):
+            return warned(
+                "Every text holds the name of its own class, and of no other: the label leaks into"
+                " the input.",
+                probes.quoting.quote(bench, split, rows[0].row),
+                fix="leave the label out of the text",
+            )
+    if not task.predicts_tokens or not (task.per_token or task.writes_text):
+        return skipped(f"No target is shifted or hidden in {task.name}.")
+    if not any(tokens.supervised.any() for tokens in rows):
+        return skipped("No row has a target.")
+    judge = _seq2seq if not task.per_token else _next_token if task.writes_text else _masked
+    return judge(bench, split, rows) or passed(
+        "Each target is hidden from the position that predicts it.", evidence
+    )
+
+
+def _next_token(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | None:
+    found, in_loss = probes.alignment.label_offset(rows), probes.trace.task(bench).shift
+    if found is None:
+        return skipped("The labels are not as long as the ids.")
+    evidence = probes.quoting.quote(bench, split, found.row)
+    if found.share < 0.5:
+        return failed(
+            "The labels are other tokens than the input_ids, so the model is not taught to continue"
+            " its input.",
+            evidence,
+            fix=(
+                "a causal model takes prompt and answer as one sequence; its labels are a copy,"
+                " with -100 over the prompt"
+            ),
+        )
+    total = found.ahead + in_loss
+    if total == 1:
+        return None
+    evidence |= {"shift in the data": str(found.ahead), "shift in the loss": str(in_loss)}
+    if total > 1:
+        headline = (
+            "The labels are shifted twice, so the model learns to predict the token after next."
+        )
+        fix = (
+            "pass labels equal to input_ids, and shift in one place only: the model's own loss"
+            " does it"
+        )
+    else:
+        headline = (
+            "The labels are not shifted: each position is scored against the token that it was"
+            " given, so the model learns to copy."
+        )
+        fix = (
+            "compare logits[:, :-1] with labels[:, 1:] in the loss"
+            if not in_loss
+            else "pass labels equal to input_ids"
+        )
+    return failed(headline, evidence, fix=fix, shift=total)
+
+
+def _masked(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | None:
+    found = probes.alignment.label_offset(rows)
+    if found is None or found.ahead != 0 or found.share < 0.97:
+        return None
+    return failed(
+        f"Nothing is masked: {found.share:.0%} of the labels equal the input token, which the model"
+        " can see, so it learns to copy.",
+        probes.quoting.quote(bench, split, found.row),
+        fix=(
+            "DataCollatorForLanguageModeling(tokenizer, mlm=True), which hides tokens behind the"
+            " mask token"
+        ),
+    )
+
+
+def _seq2seq(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | None:
+    found = probes.alignment.decoder_offset(bench, split)
+    if found and found.share > 0.9 and found.ahead != 1:
+        effect = (
+            "the decoder sees each token that it is to predict, and learns to copy"
+            if found.ahead < 1
+            else "it learns the token after next"
+        )
+        return failed(
+            f"decoder_input_ids are the labels shifted by {found.ahead}, not by 1: {effect}.",
+            probes.quoting.quote(bench, split, found.row),
+            fix="leave decoder_input_ids out; the model makes them by shifting the labels",
+        )
+    if probes.trace.task(bench).tokens and probes.alignment.copies_of_the_input(rows) > 0.97:
+        return failed(
+            "The labels are a copy of the input_ids, so the model learns to repeat its input.",
+            probes.quoting.quote(bench, split, rows[0].row),
+            fix="encode the target text for the labels: tokenizer(text, text_target=target)",
+        )
+    return None

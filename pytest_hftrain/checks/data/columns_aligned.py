@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import FED, check
+from pytest_hftrain.checks.evidence import counts, covered, offenders
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.words import among, listed
+from pytest_hftrain.setup.bench import Bench
+
+_ALIGN = (
+    "align the tags with encoding.word_ids(): a word's tag on its first piece, -100 on the others"
+    " and on special tokens"
+)
+
+
+@check(needs=FED)
+def columns_aligned(bench: Bench) -> Finding:
+    """Columns with one value for each token are as long as the ids.
+
+    A collator pads short labels without a word, so with one tag for each word every tag after the
+    first split word lands on the wrong token, and nothing raises.
+    """
+    task = probes.trace.task(bench)
+    scans = probes.alignment.unequal_columns(bench)
+    if not scans:
+        return skipped("No column has one value for each token.")
+    names = [scan.column.removeprefix(probes.examples.LOADED) for scan in scans]
+    is_tagging = task.per_token and not task.predicts_tokens
+    for name, scan in zip(names, scans, strict=True):
+        if scan:
+            own, ids = scan.broken[0].widths
+            fix = f"whatever adds or cuts tokens must do the same to {name}"
+            if name == task.targets:
+                fix = (
+                    _ALIGN
+                    if is_tagging
+                    else (
+                        "give the model prompt and answer as one sequence, and the same as labels"
+                        " with -100 over the prompt"
+                    )
+                )
+            return failed(
+                f"A row has {own} {name} for {ids} input tokens, so they are not aligned.",
+                offenders(bench, scan),
+                fix=fix,
+                rows=counts(scan),
+            )
+    split = probes.splits.train_split(bench)
+    if is_tagging and (rows := probes.alignment.tags_end_early(bench, split)):
+        return failed(
+            "The labels end before the text does and skip no piece: they are one for each word, not"
+            " aligned to the tokens.",
+            {"train": among(rows, len(probes.sequences.sampled(bench, split)))}
+            | probes.quoting.quote(bench, split, rows[0]),
+            fix=_ALIGN,
+        )
+    return passed(
+        f"As long as {task.tokens}: {listed(names)}.", covered(h for s in scans for h in s.hits)
+    )

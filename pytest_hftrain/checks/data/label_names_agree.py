@@ -1,0 +1,139 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import FED, check
+from pytest_hftrain.checks.evidence import worst
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
+from pytest_hftrain.core.words import counted, listed
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from pytest_hftrain.probes.splits import Split
+
+
+@check(needs=FED, explained_by=["labels_in_range", "columns_aligned", "values_sane"])
+def label_names_agree(bench: Bench) -> Finding:
+    """The splits and `id2label` mean the same by each id, and more than one class occurs.
+
+    Classes that are numbered for each split by itself make a good model score badly, and an
+    `id2label` in another order makes the saved model give wrong names. Names come from a
+    `ClassLabel`, or from a text column that goes one to one with the label.
+    """
+    task = probes.trace.task(bench)
+    train, *others = probes.splits.usable_splits(bench)
+    counts = probes.labels.target_counts(bench, train)
+    if counts is None:
+        return _constant_target(bench, train) or skipped(
+            f"The targets are no classes in {task.name}."
+        )
+    names = probes.labels.names_by_id(bench, train)
+    findings = [
+        _differ("train", names, split.name, probes.labels.names_by_id(bench, split))
+        for split in others
+    ]
+    findings.append(
+        _differ("train", names, "id2label", dict(enumerate(probes.labels.model_class_names(bench))))
+    )
+    # The start of a stream may be sorted, which is the loader's fault.
+    if len(counts) < (2 if task.picks_class else 1) and train.is_whole and len(train) > 3:
+        only = listed(names.get(label, label) for label in counts)
+        findings.append(
+            failed(
+                (
+                    f"Every training target is the same class, {only}, so there is nothing to"
+                    " learn."
+                    if counts
+                    else "No training row has any class."
+                ),
+                {"train": train.coverage(len(train))},
+                fix=(
+                    "shuffle before taking a part of the data, and look at the step that turns"
+                    " names into ids"
+                ),
+            )
+        )
+    findings += [
+        _unseen(bench, counts, split)
+        for split in others
+        if train.is_whole and task.one_class_per_row
+    ]
+    return worst(findings) or passed(
+        f"The training data has {counted(len(counts), 'class', 'classes')}, and nothing names them"
+        " differently.",
+        counts={
+            str(names.get(label, label)): count for label, count in sorted(counts.most_common(100))
+        },
+    )
+
+
+def _differ(
+    one: str, own: Mapping[int, str], other: str, theirs: Mapping[int, str]
+) -> Finding | None:
+    """Different words for a class are no fault. The same word under another id is."""
+    ids = {name.lower(): label for label, name in own.items()}
+    moved = [
+        (name, ids[name.lower()], label)
+        for label, name in theirs.items()
+        if ids.get(name.lower(), label) != label
+    ]
+    if not moved or len(ids) < len(own):
+        return None
+    name, here, there = moved[0]
+    return failed(
+        f"The class ids differ between {one} and {other}: {name!r} is {here} in one and {there} in"
+        " the other.",
+        {
+            title: listed((f"{k}={v}" for k, v in sorted(names.items())), 8)
+            for title, names in ((one, own), (other, theirs))
+        },
+        fix=(
+            "make id2label from the training data's own names, in their order"
+            if other == "id2label"
+            else (
+                "make one mapping of names to ids, such as one ClassLabel, and use it for every"
+                " split"
+            )
+        ),
+    )
+
+
+def _unseen(bench: Bench, trained: Mapping[int, int], split: Split) -> Finding | None:
+    counts: Mapping[int, int] = probes.labels.target_counts(bench, split) or {}
+    unseen = sorted(counts.keys() - trained.keys())
+    share = sum(counts[label] for label in unseen) / max(sum(counts.values()), 1)
+    fix = "shuffle before splitting, or split with stratify_by_column"
+    if share > 0.05:
+        return failed(
+            f"{share:.0%} of the {split.name} rows have a class that never occurs in training:"
+            f" {listed(unseen)}.",
+            fix=fix,
+            mild=share < 0.5 or sum(counts.values()) < 10,
+        )
+    if (
+        len(counts) == 1 < len(trained)
+        and split.is_whole
+        and len(split) >= 16
+        and split.key is None
+    ):
+        return warned(
+            f"Every {split.name} row has the same class, so its metrics say little.", fix=fix
+        )
+    return None
+
+
+def _constant_target(bench: Bench, train: Split) -> Finding | None:
+    task = probes.trace.task(bench)
+    if task.measure != "explained variance":
+        return None
+    values = {tuple(tokens.labels.tolist()) for tokens in probes.sequences.sampled(bench, train)}
+    if len(values) > 1 or len(train) <= 3:
+        return None
+    return failed(
+        f"Every training target that was examined is {listed(values.pop())}, so there is nothing to"
+        " learn.",
+        fix="look at the step that scales or casts the targets",
+    )

@@ -1,0 +1,98 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import FED, check
+from pytest_hftrain.checks.evidence import covered, worst
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.survey import Hits
+
+
+@check(needs=FED, explained_by=["text_survives_encoding", "columns_aligned"])
+def rows_have_targets(bench: Bench) -> Finding:
+    """Each row has something to learn from, and the two sides of a preference pair differ.
+
+    A response marker that is never found, or a prompt that fills the length limit, masks every
+    label: the run finishes and has learned nothing. It fails from a quarter of the rows, and fewer
+    is a warning. Random masking and unanswerable questions may leave any share short of nearly all.
+    """
+    task = probes.trace.task(bench)
+    splits = probes.splits.usable_splits(bench)
+    empty = [
+        hits
+        for split in splits
+        if (hits := probes.targets.without_targets(bench, split)) is not None
+    ]
+    alike = [
+        probes.targets.identical_pairs(bench, split) for split in splits if task.compares_pairs
+    ]
+    if not empty and not alike:
+        return skipped(f"No target can be masked out in {task.name}.")
+    findings = [
+        *(_empty(bench, hits) for hits in empty if hits),
+        *(_alike(bench, hits) for hits in alike if hits),
+    ]
+    return worst(findings) or passed(
+        "The rows have something to learn from.", covered([*empty, *alike])
+    )
+
+
+def _empty(bench: Bench, hits: Hits) -> Finding | None:
+    task = probes.trace.task(bench)
+    is_span = len(task.target_columns) == 2
+    if (
+        is_span or (task.per_token and task.predicts_tokens and not task.writes_text)
+    ) and hits.share < 0.9:
+        return None
+    evidence = {hits.split.name: str(hits)} | probes.quoting.quote(bench, hits.split, hits.rows[0])
+    cut = probes.encoding.truncation(bench, hits.split) if task.tokens else None
+    headline = (
+        f"In {hits.share:.0%} of the {hits.split.name} rows every label is masked with"
+        f" {task.ignore}, so they have no supervised token."
+    )
+    fix = (
+        "look at what masks them; a response marker must be sought as the ids that it has in"
+        " context"
+    )
+    if is_span:
+        headline = (
+            f"In {hits.share:.0%} of the {hits.split.name} rows the answer span is token 0, which"
+            " means no answer."
+        )
+        fix = "look at the step from characters to token positions, and at max_length"
+    elif cut and hits.rows[0] in cut.rows:
+        fix = (
+            f"truncation to {cut.limit} tokens cuts off the answer: raise max_length, or drop these"
+            " rows"
+        )
+    elif not task.writes_text:
+        fix = "look at what masks them" + ", and at mlm_probability" * task.predicts_tokens
+    # Rows without a class are how semi-supervised losses mark unlabelled data.
+    return failed(
+        headline,
+        evidence,
+        fix=fix,
+        mild=hits.share < (0.9 if task.one_class_per_row else 0.25),
+        share=hits.share,
+    )
+
+
+def _alike(bench: Bench, hits: Hits) -> Finding:
+    cut = probes.encoding.truncation(bench, hits.split)
+    is_cut = cut and hits.rows[0] in cut.rows
+    return failed(
+        f"In {hits.share:.0%} of the {hits.split.name} pairs, chosen and rejected are identical, so"
+        " they teach nothing.",
+        {hits.split.name: str(hits)} | probes.quoting.quote(bench, hits.split, hits.rows[0]),
+        fix=(
+            "truncation cuts off what tells them apart: raise max_length"
+            if is_cut
+            else "drop the pairs whose two answers are the same"
+        ),
+        mild=hits.share < 0.25,
+        share=hits.share,
+    )

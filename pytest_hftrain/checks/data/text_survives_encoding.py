@@ -1,0 +1,127 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import FED, RANGES, check
+from pytest_hftrain.checks.evidence import worst
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
+from pytest_hftrain.core.words import among, counted
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.splits import Split
+
+_DOUBLED = {
+    "start": (
+        "Rows begin with the start token {} twice, which inference does not.",
+        "tokenize with add_special_tokens=False what a chat template or you have marked up already",
+    ),
+    "end": (
+        "Rows end with the token {} twice.",
+        "the tokenizer appends it by itself: do not append it to the text as well",
+    ),
+    "answer": (
+        "Answers begin with a second start token, {}, which the model learns to write.",
+        "tokenize the answer with add_special_tokens=False",
+    ),
+    "decoder": (
+        (
+            "The labels begin with the decoder start token {}, and the model puts it in front"
+            " again: the decoder trains on it twice, and generates from it once."
+        ),
+        "drop the first label where it equals model.config.decoder_start_token_id",
+    ),
+}
+
+
+@check(needs=FED, explained_by=[*RANGES, "tokenizer_matches_model"])
+def text_survives_encoding(bench: Bench) -> Finding:
+    """Truncation and unknown tokens do not eat the target, and no special token is doubled.
+
+    Fails where a quarter or more of the answers are cut short or dropped by a length limit, or a
+    fifth of the tokens are unknown. Fewer cut answers, inputs of which most are cut, unknown tokens
+    in the targets and a doubled start token are warnings.
+    """
+    task = probes.trace.task(bench)
+    if not task.tokens and not task.predicts_tokens:
+        return skipped("The model is given no text.")
+    split = probes.splits.train_split(bench)
+    findings = [_truncated(bench, split), _unknown(bench, split), _doubled(bench, split)]
+    cut = probes.encoding.truncation(bench, split)
+    cuts = (
+        f"{cut.share:.1%} of the rows are cut at {cut.limit:,} tokens"
+        if cut
+        else "No row was seen to be cut"
+    )
+    examined = len(probes.examples.sample(bench, split).examples)
+    return worst(findings) or passed(
+        f"{cuts}.", {"train": split.coverage(examined)}, truncated=cut.share if cut else 0
+    )
+
+
+def _truncated(bench: Bench, split: Split) -> Finding | None:
+    cut = probes.encoding.truncation(bench, split)
+    gone = [
+        before - after for before, after in bench.sandbox.attrition.dropped if after == len(split)
+    ]
+    dropped = gone[0] if gone else 0
+    evidence = {"dropped": f"{counted(dropped, 'row')}, by the trainer itself"} if dropped else {}
+    cut_answers = cut.share * len(split) if cut and cut.loses_targets else 0
+    share = (cut_answers + dropped) / (len(split) + dropped)
+    if cut:
+        evidence |= {"train": among(cut.rows, cut.examined)} | probes.quoting.quote(
+            bench, split, cut.rows[0]
+        )
+    limit = cut.limit if cut else getattr(bench.trainer.args, "max_length", None)
+    if share > 0.02:
+        return failed(
+            f"Truncation to {limit} tokens cuts off or drops the answer in {share:.0%} of the"
+            " rows.",
+            evidence,
+            fix=(
+                "raise max_length, counting what the chat template adds; or drop or shorten the"
+                " long prompts"
+            ),
+            mild=share < 0.25,
+            truncated=share,
+        )
+    if cut and cut.share > 0.5:
+        return warned(
+            f"{cut.share:.0%} of the rows are truncated to {cut.limit} tokens, and the model never"
+            " sees the rest.",
+            evidence,
+            fix="raise max_length, unless the start of each text is enough",
+            truncated=cut.share,
+        )
+    return None
+
+
+def _unknown(bench: Bench, split: Split) -> Finding | None:
+    found = probes.encoding.unknown_tokens(bench, split)
+    if not found or (
+        found.token_share < 0.05
+        and not (found.in_targets and len(found.rows) > 0.05 * found.examined)
+    ):
+        return None
+    token = probes.text.token_name(bench, probes.text.tokenizer(bench).unk_token_id)
+    in_most_targets = found.in_targets and len(found.rows) > found.examined / 2
+    return failed(
+        f"{found.token_share:.0%} of the {'target' if found.in_targets else 'input'} tokens are the"
+        f" unknown token {token}: the tokenizer cannot spell this text.",
+        {"train": among(found.rows, found.examined)}
+        | probes.quoting.quote(bench, split, found.rows[0]),
+        fix=(
+            "use a tokenizer made for this language and casing, or add the missing tokens and"
+            " resize the embeddings"
+        ),
+        mild=found.token_share < 0.2 and not in_most_targets,
+    )
+
+
+def _doubled(bench: Bench, split: Split) -> Finding | None:
+    if not (found := probes.encoding.doubled_token(bench, split)):
+        return None
+    headline, fix = _DOUBLED[found.where]
+    name = probes.text.token_name(bench, found.token)
+    return warned(headline.format(name), probes.quoting.quote(bench, split, found.rows[0]), fix=fix)

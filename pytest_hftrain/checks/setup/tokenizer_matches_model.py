@@ -1,0 +1,89 @@
+from __future__ import annotations
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import FED, check
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.words import listed
+from pytest_hftrain.setup.bench import Bench
+
+
+@check(needs=FED)
+def tokenizer_matches_model(bench: Bench) -> Finding:
+    """The tokenizer has the checkpoint's vocabulary, and special ids agree where they matter.
+
+    With another model's tokenizer every id means something else, and pre-training is lost without
+    an error. A decoder that classifies reads the last token before `config.pad_token_id`, and
+    generation stops at `generation_config.eos_token_id`; both must be the tokenizer's.
+    """
+    task, tokenizer = probes.trace.task(bench), probes.text.tokenizer(bench)
+    if not task.tokens and not task.predicts_tokens:
+        return skipped("The model is given no text.")
+    if tokenizer is None:
+        return skipped("No tokenizer was found: pass it to the trainer as processing_class.")
+    found = probes.vocabulary.compare(bench)
+    if found and found.share > 0.2 and found.example and not found.has_new_embeddings:
+        token, mine, theirs = found.example
+        return failed(
+            f"The tokenizer is not the checkpoint's: {found.share:.0%} of the data's token ids mean"
+            " something else in the model's vocabulary.",
+            {
+                "tokenizer": bench.sandbox.as_users(tokenizer.name_or_path),
+                "model": found.source,
+                f"id {token}": f"{mine!r} to the tokenizer, {theirs!r} to the model",
+            },
+            fix="load the tokenizer from the same checkpoint as the model",
+            share=found.share,
+        )
+    if finding := _pad_id(bench) or _stop_id(bench):
+        return finding
+    if found is None:
+        return skipped(
+            "The model comes from no single checkpoint with a tokenizer to compare with."
+        )
+    return passed(
+        "The model's embeddings are new, so any vocabulary suits it."
+        if found.has_new_embeddings
+        else "The tokenizer has the checkpoint's vocabulary."
+    )
+
+
+def _pad_id(bench: Bench) -> Finding | None:
+    configured = probes.trace.trace(bench).pad_id
+    split = probes.splits.train_split(bench)
+    padded = probes.padding.pad_ids(bench, split)
+    if (
+        configured is None
+        or not padded
+        or configured in padded
+        or not probes.independence.reads_pad_id(bench)
+    ):
+        return None
+    return failed(
+        f"Rows are padded with id {probes.text.token_name(bench, min(padded))}, but"
+        f" config.pad_token_id is {configured}, so the model takes its answer from the padding.",
+        fix="model.config.pad_token_id = tokenizer.pad_token_id",
+    )
+
+
+def _stop_id(bench: Bench) -> Finding | None:
+    traced, stop = probes.trace.trace(bench), probes.text.tokenizer(bench).eos_token_id
+    if (
+        not traced.task.writes_text
+        or not traced.stop_ids
+        or stop is None
+        or stop in traced.stop_ids
+    ):
+        return None
+    rows = probes.sequences.sampled(bench, probes.splits.train_split(bench))
+    taught = {token for tokens in rows for token in tokens.targets[-3:].tolist()}
+    if stop not in taught or taught.intersection(traced.stop_ids):
+        return None
+    return failed(
+        "The model learns to end with the tokenizer's EOS token"
+        f" {probes.text.token_name(bench, stop)}, but its generation config stops only at"
+        f" {listed(traced.stop_ids)}.",
+        fix=(
+            "model.generation_config.eos_token_id = tokenizer.eos_token_id, and the same in"
+            " model.config"
+        ),
+    )

@@ -1,0 +1,26 @@
+"""Parts of a row's text, and the marks that tell them apart without colour."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from pytest_hftrain.core.words import printable
+
+LEGEND = "[[supervised]], ((padding)); the rest is read, and masked out of the loss"
+_MARKS = {"input": ("", ""), "supervised": ("[[", "]]"), "padding": ("((", "))")}
+
+
+class Span(NamedTuple):
+    kind: Literal["input", "supervised", "padding"]
+    text: str
+
+    def marked(self) -> str:
+        """Marks that the data itself holds are broken up with a backslash."""
+        opening, closing = _MARKS[self.kind]
+        return opening + re.sub(r"([\[\]()])(?=\1)", r"\1\\", printable(self.text)) + closing
+
+
+def marked(spans: Iterable[Span]) -> str:
+    return "".join(span.marked() for span in spans)

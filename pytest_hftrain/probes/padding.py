@@ -1,0 +1,163 @@
+"""Finds the padding in batches, and whether it is attended or supervised."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+
+from pytest_hftrain.probes import collation, examples, preservation, text, trace
+from pytest_hftrain.probes.batches import columns_of
+from pytest_hftrain.probes.collation import Search
+from pytest_hftrain.probes.examples import Example
+from pytest_hftrain.probes.guard import KernelGuard
+from pytest_hftrain.probes.live import Live, inside_training, replaced
+from pytest_hftrain.probes.ragged import Array
+from pytest_hftrain.probes.sequences import Tokens, sequences_of
+from pytest_hftrain.probes.splits import Split
+from pytest_hftrain.setup.bench import Bench, probe, seeded
+from pytest_hftrain.tasks.task import IGNORE
+
+Fault = Literal["supervised", "attended", "hidden"]
+
+
+@dataclass(frozen=True)
+class Misuse:
+    index: int
+    """Which of the batch's sequences it is."""
+    places: Array
+    of: int
+    on_the_left: bool = False
+
+
+@probe("looking for the id that pads")
+def pad_ids(bench: Bench, split: Split) -> set[int]:
+    """Return the ids that were seen to pad: where the mask is off, or added by the collator."""
+    task, mixed = trace.task(bench), examples.mixed_rows(bench, split)
+    ordered = examples.by_size(bench, split)
+    if not ordered or task.tokens not in ordered[0].columns:
+        return set()
+    shortest = next(sequences_of(ordered[0], task))
+    found = shortest.ids[~shortest.real]
+    if mixed is not None and len(mixed.columns[task.tokens]) == 2 * len(
+        ordered[0].columns[task.tokens]
+    ):
+        padded = next(sequences_of(mixed, task)).ids
+        extra = len(padded) - len(shortest.ids)
+        for own, added in (
+            (padded[: len(shortest.ids)], padded[len(shortest.ids) :]),
+            (padded[extra:], padded[:extra]),
+        ):
+            if extra > 0 and np.mean(own == shortest.ids) > 0.5:
+                found = added
+                break
+    return {int(found[0])} if len(set(found.tolist())) == 1 else set()
+
+
+def _edge_runs(values: Array, pads: set[int], shared: set[int]) -> Array:
+    """Flag the runs of a pad id at either end. If it also ends or starts texts, one is real."""
+    flags = np.zeros(len(values), bool)
+    for pad in pads:
+        other = np.flatnonzero(values != pad)
+        if len(other):
+            real = pad in shared
+            flags[: max(other[0] - real, 0)] = True
+            flags[other[-1] + 1 + real :] = True
+    return flags
+
+
+def _pads(bench: Bench, split: Split) -> tuple[set[int], set[int]]:
+    """Return the ids that pad, and those that start or end a text."""
+    tokenizer = text.tokenizer(bench)
+    stated = {getattr(tokenizer, "pad_token_id", None)}
+    shared = {*text.stop_ids(bench), getattr(tokenizer, "bos_token_id", None)}
+    return {i for i in pad_ids(bench, split) | stated if i is not None}, {
+        i for i in shared if i is not None
+    }
+
+
+def padding_of(bench: Bench, split: Split, batch: Example, index: int) -> Array:
+    """Flag the padding of one sequence, whatever its mask says."""
+    tokens = list(sequences_of(batch, trace.task(bench)))[index]
+    flags: Array = _edge_runs(tokens.ids, *_pads(bench, split)) | ~tokens.real
+    return flags
+
+
+def _misuse(bench: Bench, split: Split, fault: Fault, rows: list[int]) -> Misuse | None:
+    task, batch = trace.task(bench), preservation.collated(bench, split, rows)
+    if batch is None:
+        return None
+    pads, shared = _pads(bench, split)
+    for index, tokens in enumerate(
+        sequences_of(batch, task) if task.tokens in batch.columns else ()
+    ):
+        places, of = _places(
+            fault, tokens, _edge_runs(tokens.ids, pads, shared), task.per_token, pads
+        )
+        if len(places):
+            return Misuse(index, places, of, bool(places[0] == 0))
+    if fault == "supervised" and task.predicts_tokens and not task.per_token:
+        for index, labels in enumerate(np.atleast_2d(batch.columns.get(task.targets, []))):
+            counted = (labels != IGNORE) & (labels != task.ignore)
+            places = np.flatnonzero(_edge_runs(labels, pads | shared, shared) & counted)
+            if len(places) and places[0] > 0:
+                return Misuse(index, places, int(counted.sum()))
+    return None
+
+
+def _places(
+    fault: Fault, tokens: Tokens, padding: Array, per_token: bool, pads: set[int]
+) -> tuple[Array, int]:
+    if fault == "attended":
+        return np.flatnonzero(padding & tokens.real), len(tokens.ids)
+    is_pad = np.isin(tokens.ids, list(pads))
+    if fault == "hidden":
+        # A stop token that doubles as padding may go unattended at the end, where nothing follows.
+        inner = ~_edge_runs(tokens.ids, pads, set())
+        counts = np.unique(tokens.ids[~tokens.real], return_counts=True)[1]
+        # Prompt and answer may be padded each by itself, which leaves a run in the middle.
+        lone = (
+            counts.sum()
+            and (~tokens.real & inner).sum()
+            == (np.diff((~tokens.real & inner).astype(int)) == 1).sum()
+        )
+        is_text = len(counts) > 1 or bool(lone and pads)
+        return np.flatnonzero(~tokens.real & inner & is_text), int(inner.sum())
+    if not per_token or len(tokens.labels) != len(tokens.ids):
+        return np.zeros(0, int), 0
+    unattended = ~tokens.real & is_pad if pads else ~tokens.real
+    # The first pad after the text serves as its stop token, in many recipes.
+    first_pad = np.flatnonzero(unattended[1:] & tokens.real[:-1])[-1:] + 1
+    unattended[first_pad] = False
+    return np.flatnonzero((padding | unattended) & tokens.supervised), int(tokens.supervised.sum())
+
+
+@probe("looking at the padding of batches")
+def misused(bench: Bench, split: Split, fault: Fault) -> Search[Misuse]:
+    return collation.search(bench, split, functools.partial(_misuse, bench, split, fault), draws=10)
+
+
+def loss_counts_padding(bench: Bench, split: Split, search: Search[Misuse]) -> bool:
+    """Change the labels on the padding: a loss of the user's may mask them by itself."""
+    found, column = search.trouble, trace.task(bench).targets
+    assert found
+    count = len(search.rows) if trace.trace(bench).may_shrink else split.batch_size
+    with seeded():
+        batch = split.batch((search.rows * count)[:count])
+    labels = columns_of(batch)[column].clone()
+    places = found.index, torch.from_numpy(found.places)
+    labels[places] = (labels[places] == 0).long()
+
+    def run(live: Live) -> bool:
+        live.silence_noise()
+        losses = []
+        for version in (batch, replaced(batch, {column: labels})):
+            with seeded(), KernelGuard(forgiving=True):
+                losses.append(live.forward(version).loss.detach().float().mean().item())
+        return not math.isclose(losses[0], losses[1], rel_tol=1e-6)
+
+    return inside_training(bench, batch, run) is not False

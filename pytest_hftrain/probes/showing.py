@@ -1,0 +1,124 @@
+"""A few rows as the model gets them, and figures on the whole, for `--hftrain-show`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from pytest_hftrain.probes import encoding, examples, labels, quoting, ranges, sequences, trace
+from pytest_hftrain.probes.batches import columns_of
+from pytest_hftrain.probes.examples import Example
+from pytest_hftrain.probes.splits import Split, usable_splits
+from pytest_hftrain.probes.survey import every_chunk
+from pytest_hftrain.setup.bench import Bench, probe
+
+_BATCHES_FOR_PADDING = 50
+
+
+@probe("laying out rows to show")
+def show(bench: Bench) -> list[dict[str, Any]]:
+    return [
+        {"name": split.name, "rows": _rows(bench, split), "figures": _figures(bench, split)}
+        for split in usable_splits(bench)
+        if examples.sample(bench, split).examples
+    ]
+
+
+def _rows(bench: Bench, split: Split) -> list[dict[str, Any]]:
+    """The first row, the shortest and the longest, padded as they are when they share a batch."""
+    if not bench.settings.quote_rows:
+        return []
+    ordered = examples.by_size(bench, split)
+    first = min(ordered, key=lambda found: found.row)
+    chosen = {
+        e.row: e for e in ([first, ordered[0], ordered[-1]] if split.is_training else [first])
+    }
+    shown = _batched(bench, split, list(chosen.values()))
+    return [{"row": found.row, "lines": quoting.lines_of(bench, split, found)} for found in shown]
+
+
+def _batched(bench: Bench, split: Split, alone: list[Example]) -> list[Example]:
+    if split.batch_size == 1:
+        return alone
+    columns = columns_of(bench.attempt(lambda: split.batch([found.row for found in alone])))
+    each = 2 if trace.task(bench).compares_pairs else 1
+    if not columns or any(t.shape[:1] != (each * len(alone),) for t in columns.values()):
+        return alone  # they do not batch, or are packed into one
+    return [
+        examples.example_of(found.row, {n: t[index :: len(alone)] for n, t in columns.items()})
+        for index, found in enumerate(alone)
+    ]
+
+
+def _figures(bench: Bench, split: Split) -> dict[str, str]:
+    task, figures = trace.task(bench), {}
+    rows = sequences.sampled(bench, split)
+    sampled = split.coverage(len({tokens.row for tokens in rows}))
+    if task.tokens:
+        figures["length"] = _lengths(bench, split)
+        cut = encoding.truncation(bench, split)
+        figures["truncated"] = (
+            f"{cut.share:.1%} of rows, at {cut.limit:,} tokens" if cut else "none seen"
+        )
+        figures["padding"] = (
+            f"{_padding(bench, split):.1%} of tokens, in batches of {split.batch_size}"
+        )
+    if task.per_token or (task.compares_pairs and any(t.supervised.any() for t in rows)):
+        share = sum(t.supervised.sum() for t in rows) / max(sum(t.real.sum() for t in rows), 1)
+        figures["supervised"] = f"{share:.1%} of real tokens"
+    if figures:
+        figures["shares from"] = sampled
+    if counts := labels.target_counts(bench, split):
+        names = labels.class_names(bench, split) or labels.model_class_names(bench)
+        named = (
+            (names[k] if 0 <= k < len(names) else k, n) for k, n in sorted(counts.most_common(20))
+        )
+        more = f", and {len(counts) - 20:,} rarer" if len(counts) > 20 else ""
+        figures["classes"] = ", ".join(f"{name}: {count:,}" for name, count in named) + more
+    return figures
+
+
+def _lengths(bench: Bench, split: Split) -> str:
+    task = trace.task(bench)
+    column = task.mask or task.tokens
+    counts: Counter[int] = Counter()
+    for chunk in every_chunk(bench, split, [column]):
+        if (values := chunk.columns.get(column)) is not None:
+            is_flat = task.mask and np.array_equal(np.diff(values.offsets), values.widths)
+            counts.update((values.count(values.values != 0) if is_flat else values.widths).tolist())
+    if not counts:
+        return "unknown"
+    lengths = sorted(counts)
+    reached = np.cumsum([counts[length] for length in lengths]) / counts.total()
+    marks = {"median": 0.5, "p90": 0.9, "p99": 0.99}
+    parts = [
+        f"{name} {lengths[np.searchsorted(reached, share)]:,}" for name, share in marks.items()
+    ]
+    limits = [found.limit.tokens for found in ranges.lengths(bench)[:1] if found.limit]
+    limit = f"limit {limits[0]:,}" if limits else "no limit known"
+    return (
+        f"min {lengths[0]:,}, {', '.join(parts)}, max {lengths[-1]:,}; {limit};"
+        f" {split.coverage(counts.total())}"
+    )
+
+
+def _padding(bench: Bench, split: Split) -> float:
+    task = trace.task(bench)
+    rows = [found.row for found in examples.sample(bench, split).examples]
+    sampler = None if split.is_stream else getattr(split.loader, "batch_sampler", None)
+    in_turn = [
+        rows[start : start + split.batch_size] for start in range(0, len(rows), split.batch_size)
+    ]
+    real = total = 0
+    for numbers, _ in zip(sampler or in_turn, range(_BATCHES_FOR_PADDING), strict=False):
+        columns = columns_of(bench.attempt(lambda numbers=numbers: split.batch(numbers)))  # type: ignore[misc]
+        if task.tokens in columns:
+            total += columns[task.tokens].numel()
+            real += (
+                int(columns[task.mask].count_nonzero())
+                if task.mask in columns
+                else columns[task.tokens].numel()
+            )
+    return 1 - real / total if total else 0.0
