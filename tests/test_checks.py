@@ -28,7 +28,8 @@ def examined(case):
 @each(SOUND)
 def test_sound_setup_raises_no_alarm(case):
     found = examined(case)
-    assert having(found, "failed", "errored", "warned", "blocked") == {}
+    alarms = having(found, "failed", "errored", "warned")
+    assert not alarms, "\n".join(f"{name}: {text}" for name, text in alarms.items())
     assert {
         name: found[name].message for name in case.checks if found[name].outcome != "passed"
     } == {}
@@ -39,7 +40,7 @@ def test_fault_gets_one_finding_that_names_it(case):
     found = examined(case)
     (name,) = case.checks
     alarms = having(found, "failed", "errored", "warned")
-    assert list(alarms) == [name], alarms
+    assert list(alarms) == [name], "\n".join(f"{name}: {text}" for name, text in alarms.items())
     assert found[name].outcome == case.outcome, found[name].message
     assert re.search(case.pattern, found[name].message, re.S), found[name].message
     assert len(found[name].message) <= 1200

@@ -23,7 +23,10 @@ def decide(own, checks=GRAPH, order=None, **settings):
 
     def examine(name):
         asked.append(name)
-        return Finding(Outcome(own.get(name, "passed")), f"{name} spoke")
+        outcome = own.get(name, "passed")
+        return Finding(
+            Outcome(outcome), f"{name} spoke", blocked_by="collator_pads" * (outcome == "blocked")
+        )
 
     verdicts = Verdicts(Settings("job", "job:make", ".", **settings), checks, examine)
     return {name: verdicts[name] for name in order or checks}, asked
@@ -72,7 +75,7 @@ def test_a_required_check_may_not_skip_or_hide_behind_an_accepted_one():
 @hypothesis.settings(derandomize=True, database=None, max_examples=200, deadline=None)
 @hypothesis.given(
     own=st.dictionaries(
-        st.sampled_from(list(CHECKS)), st.sampled_from(["failed", "warned", "skipped"])
+        st.sampled_from(list(CHECKS)), st.sampled_from(["failed", "warned", "skipped", "blocked"])
     ),
     order=st.permutations(list(CHECKS)),
 )

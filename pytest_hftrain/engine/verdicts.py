@@ -22,10 +22,10 @@ class Verdicts:
         self._settings, self._checks, self._examine = settings, checks, examine
         self._findings: dict[str, Finding] = {}
         self._seconds: dict[str, float] = {}
-        self._deciding: set[str] = set()
+        self._obstructed: set[str] = set()
 
     def __getitem__(self, name: str) -> Verdict:
-        finding = self._finding(name)
+        finding = self._settled(name)
         outcome, reason = finding.outcome, self._settings.accept.get(name)
         if reason and outcome in (Outcome.FAILED, Outcome.WARNED):
             finding = _changed(finding, Outcome.ACCEPTED, "accepted", reason)
@@ -45,13 +45,20 @@ class Verdicts:
             return self[finding.blocked_by].finding.outcome is Outcome.ACCEPTED
         return finding.outcome is Outcome.SKIPPED
 
+    def _settled(self, name: str) -> Finding:
+        """Name the root cause of a check that a probe could not serve.
+
+        Such a check points at another outside the graph, perhaps in a circle. So it blocks and
+        explains nothing, and is followed up only here, at the end.
+        """
+        finding = self._finding(name)
+        if name not in self._obstructed:
+            return finding
+        return self._blocked_by([finding.blocked_by]) or skipped(finding.headline)
+
     def _finding(self, name: str) -> Finding:
         if name not in self._findings:
-            self._deciding.add(name)
-            try:
-                self._findings[name] = self._decide(self._checks[name])
-            finally:
-                self._deciding.remove(name)
+            self._findings[name] = self._decide(self._checks[name])
         return self._findings[name]
 
     def _decide(self, check: Check) -> Finding:
@@ -61,21 +68,19 @@ class Verdicts:
         finding = self._examine(check.name)
         self._seconds[check.name] = time.monotonic() - started
         if finding.outcome is Outcome.BLOCKED:
-            return self._blocked_by([finding.blocked_by]) or skipped(finding.headline)
-        if finding.outcome in (*_BROKEN, Outcome.WARNED):
-            return self._blocked_by(check.explained_by, only_failures=True) or finding
+            self._obstructed.add(check.name)
+        elif finding.outcome in (*_BROKEN, Outcome.WARNED):
+            return self._blocked_by(check.explained_by, only_if_run=True) or finding
         return finding
 
-    def _blocked_by(self, names: Iterable[str], only_failures: bool = False) -> Finding | None:
-        """Return a finding that names the root cause, if one of these checks is broken.
-
-        With `only_failures`, a check that never ran explains nothing: it may have nothing to say.
-        """
-        for name in (name for name in names if name not in self._deciding):
+    def _blocked_by(self, names: Iterable[str], only_if_run: bool = False) -> Finding | None:
+        """Return a finding that names the root cause, if one of these checks is broken."""
+        for name in names:
             finding = self._finding(name)
             if finding.outcome in _BROKEN:
                 return Finding(Outcome.BLOCKED, f"Blocked by {name}.", blocked_by=name)
-            if finding.outcome is Outcome.BLOCKED and (name in self._seconds or not only_failures):
+            counts = name not in self._obstructed and (name in self._seconds or not only_if_run)
+            if finding.outcome is Outcome.BLOCKED and counts:
                 return finding
         return None
 

@@ -164,7 +164,9 @@ def example(bench: Bench, split: Split, number: int) -> Example | RowFailure:
     if isinstance(batch, Raised) and split.batch_size > 1:
         # Collators that mix or contrast rows need company.
         crowd = bench.attempt(functools.partial(split.batch, [number] * split.batch_size))
-        batch = batch if isinstance(crowd, Raised) else crowd
+        if not isinstance(crowd, Raised):
+            columns = columns_of(crowd).items()
+            batch = {n: t[:: split.batch_size] if t.ndim else t for n, t in columns}
     if isinstance(batch, Raised):
         return RowFailure(number, True, batch)
     return example_of(number, batch, loaded)

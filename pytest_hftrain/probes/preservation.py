@@ -85,6 +85,8 @@ def _compare(task: Task, singles: list[Example], together: Example) -> Change | 
         ids = _text(tokens, task)
         starts = [(other, _find(ids, _text(other, task, whole=True))) for other in mixed]
         homes = [(other, start) for other, start in starts if start is not None]
+        if not homes and any(_find(tokens.ids, other.ids) is not None for other in mixed):
+            continue  # its mask is off on more than padding, which is judged by itself
         if not homes:
             return Change(tokens.row, "tokens", f"{len(ids)} tokens", "other tokens, or fewer")
         if is_in_batch_index or isinstance(task, MaskedTokens):

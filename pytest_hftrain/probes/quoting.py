@@ -66,13 +66,21 @@ class _Decoder:
         self._tokenizer = tokenizer
         self._size = 0 if tokenizer is None else len(tokenizer)
 
-    def __call__(self, ids: Sequence[int] | Any) -> str:
+    def __call__(self, ids: Sequence[int] | Any, after: Sequence[int] | Any = ()) -> str:
+        """`after` is the token before, which decides whether these begin with a space."""
+        before, whole = self._decode(after), self._decode([*after, *ids])
+        return whole[len(before) :] if whole.startswith(before) else self._decode(ids)
+
+    def _decode(self, ids: Sequence[int]) -> str:
         parts = []
-        for known, run in itertools.groupby(map(int, ids), lambda token: 0 <= token < self._size):
-            if known:
-                parts.append(self._tokenizer.decode(list(run), clean_up_tokenization_spaces=False))
+        for stray, run in itertools.groupby(
+            map(int, ids), lambda t: None if 0 <= t < self._size else t
+        ):
+            tokens = list(run)
+            if stray is None:
+                parts.append(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
             else:
-                parts += [f"<id {token}>" for token in run]
+                parts.append(f"<id {stray}>" + f" x{len(tokens)}" * (len(tokens) > 1))
         return " ".join(parts)
 
 
@@ -108,13 +116,13 @@ def _inputs(
         if not real:
             padding = f"{decoder(np.unique(tokens.ids[places])[:3])} x{len(places)}"
             yield Span("padding", padding + ", supervised" * bool(counted))
-        elif other:
-            for place in places:
-                yield Span("input", decoder([tokens.ids[place]]))
-                target = _name(targets[place], names) if is_tag else decoder([targets[place]])
+            continue
+        for part in [[place] for place in places] if is_tag and counted else [places]:
+            words = decoder(tokens.ids[part], tokens.ids[max(part[0] - 1, 0) : part[0]])
+            yield Span("supervised" if counted and not other else "input", words)
+            if other:
+                target = _name(targets[part[0]], names) if is_tag else decoder(targets[part])
                 yield Span("supervised", f"->{target}")
-        else:
-            yield Span("supervised" if counted else "input", decoder(tokens.ids[places]))
 
 
 def _row_target(task: Task, tokens: Tokens, names: Sequence[str], decoder: _Decoder) -> str:

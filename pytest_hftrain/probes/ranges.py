@@ -50,11 +50,14 @@ class Scan:
 def scan(bench: Bench, columns: Sequence[str], rule: Rule, padding: bool = False) -> Scan:
     found = Scan(columns[0])
     for split in usable_splits(bench):
-        if any(columns[0] in e.columns for e in examples.sample(bench, split).examples):
+        name = columns[0].removeprefix(examples.LOADED)
+        if any(name in e.columns for e in examples.sample(bench, split).examples):
             found.hits.append(survey(bench, split, columns, rule))
     for hits in found.hits if padding and not found else ():
         mixed = examples.mixed_rows(bench, hits.split)
-        if mixed and rule(*(Ragged.of([mixed.columns[name]]) for name in columns)).any():
+        if mixed is None or not mixed.columns.keys() >= set(columns):
+            continue
+        if rule(*(Ragged.of([mixed.columns[name]]) for name in columns)).any():
             ends = examples.by_size(bench, hits.split)
             found.padded = (hits.split, [ends[0].row, ends[-1].row], mixed.columns[columns[0]])
             break

@@ -41,7 +41,8 @@ def sequences_of(found: Example, task: Task) -> Iterator[Tokens]:
     if isinstance(task, Pairs) and task.answers in found.columns:
         labels = np.where(_as_rows(found.columns[task.answers]) != 0, ids, IGNORE)
     else:
-        labels = _as_rows(found.columns.get(task.targets, empty))
+        labels = found.columns.get(task.targets, empty)
+        labels = labels.reshape(-1, 1) if labels.ndim == 1 else _as_rows(labels)
     for index in range(len(ids)):
         own = labels[index] if len(labels) == len(ids) else labels.ravel()
         supervised = (own != IGNORE) & (own != task.ignore)

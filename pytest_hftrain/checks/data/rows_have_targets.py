@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from pytest_hftrain.probes.survey import Hits
 
 
-@check(needs=FED, explained_by=["text_survives_encoding", "columns_aligned"])
+@check(needs=FED, explained_by=["text_survives_encoding", "columns_aligned", "values_sane"])
 def rows_have_targets(bench: Bench) -> Finding:
     """Each row has something to learn from, and the two sides of a preference pair differ.
 

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from pytest_hftrain.probes.splits import Split
 
 
-@check(needs=FED, explained_by=["text_survives_encoding", "values_sane", "rows_have_targets"])
+@check(
+    needs=FED,
+    explained_by=["text_survives_encoding", "values_sane", "rows_have_targets", "padding_masked"],
+)
 def splits_disjoint(bench: Bench) -> Finding:
     """Evaluation rows are not training rows, and equal inputs have equal labels.
 
