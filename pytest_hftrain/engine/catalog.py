@@ -8,7 +8,7 @@ from pytest_hftrain.checks import Check
 from pytest_hftrain.checks.show import show
 
 STAGES = {
-    "setup": ["trainer_builds", "tokenizer_matches_model"],
+    "setup": ["trainer_builds", "weights_loaded", "tokenizer_matches_model"],
     "data": [
         "inputs_reach_model",
         "rows_load",
@@ -30,9 +30,29 @@ STAGES = {
         "targets_aligned",
         "loader_mixes_rows",
     ],
-    "model": ["params_trainable", "adapter_wired", "loss_has_grad_fn", "gradients_reach_params"],
-    "training": ["overfits_one_batch", "memory_stable"],
-    "evaluation": ["evaluation_runs"],
+    "model": [
+        "params_trainable",
+        "adapter_wired",
+        "loss_has_grad_fn",
+        "gradients_reach_params",
+        "loss_rewards_targets",
+        "rows_independent",
+    ],
+    "training": [
+        "optimizer_covers_params",
+        "schedule_fits_run",
+        "weights_update",
+        "accumulation_equivalent",
+        "overfits_one_batch",
+        "memory_stable",
+    ],
+    "evaluation": [
+        "evaluation_runs",
+        "evaluation_repeatable",
+        "metrics_reward_targets",
+        "evaluation_fits",
+    ],
+    "checkpoint": ["checkpoint_saves", "checkpoint_reloads", "resume_matches"],
 }
 
 CHECKS: dict[str, Check] = {

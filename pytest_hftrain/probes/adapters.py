@@ -15,6 +15,7 @@ from pytest_hftrain.probes.splits import train_split
 from pytest_hftrain.setup.bench import Bench, probe
 
 _ADDED_BY_PEFT = {"classifier", "pre_classifier", "score", "qa_outputs"}
+_MISTAKEN_SWITCHES = ("requires_grad", "require_grad", "required_grad", "requires_grad_")
 _MOST_TOKENS_COMPARED = 2000
 
 
@@ -117,17 +118,27 @@ def unmatched_targets(bench: Bench, adapter: Adapter) -> tuple[dict[str, str], l
     return unmatched, list(dict.fromkeys(linear))
 
 
-def frozen_new_weights(bench: Bench) -> list[str]:
-    """Return the weights that no checkpoint supplied, that are used, and that do not train."""
-    model, traced = bench.trainer.model, trace.trace(bench)
+def new_weights(bench: Bench) -> set[str]:
+    """Return the weights that `from_pretrained` found in no checkpoint."""
+    model = bench.trainer.model
     fresh = {id(ref()) for load in bench.sandbox.loads.within(model) for ref in load.fresh}
-    return [
-        name
-        for name, parameter in model.named_parameters()
-        if id(parameter) in fresh
-        and name not in trainable_names(bench)
-        and name.rpartition(".")[0] in traced.called
-    ]
+    return {name for name, parameter in model.named_parameters() if id(parameter) in fresh}
+
+
+def frozen_new_weights(bench: Bench) -> list[str]:
+    frozen, called = new_weights(bench) - trainable_names(bench), trace.trace(bench).called
+    return sorted(name for name in frozen if name.rpartition(".")[0] in called)
+
+
+def vain_freezes(bench: Bench) -> list[tuple[str, str]]:
+    """Return what still trains against an attribute that torch does not read."""
+    model, trainable = bench.trainer.model, trainable_names(bench)
+    found = []
+    for name, part in (*model.named_modules(), *model.named_parameters()):
+        said = [key for key in _MISTAKEN_SWITCHES if vars(part).get(key) is False]
+        if said and any(f"{own}.".startswith(f"{name}.") or not name for own in trainable):
+            found.append((name or "the model", said[0]))
+    return found
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,10 @@ def copied(value: Any) -> Any:
     return value
 
 
+def row_count(batch: Any) -> int:
+    return next((len(tensor) for tensor in columns_of(batch).values() if tensor.ndim), 0)
+
+
 def volume(batch: Any) -> int:
     """Return the count of tokens or, where there are none, of the largest input's values."""
     tensors = list(columns_of(batch).values())

@@ -70,14 +70,10 @@ class _CutWatch(TorchFunctionMode):
             self.cuts[kind] = Cut(kind, operation, parameter, self._bench.sandbox.frames(stack))
 
 
-def _rehearsed_batch(bench: Bench) -> Any:
-    return picks.batch_of(bench, picks.rows(bench, picks.row_count(bench)))
-
-
 @probe("looking for the place where the graph is cut")
 def cut_before(bench: Bench, parameters: frozenset[str]) -> Cut | None:
     """Return what keeps the gradient from these parameters; None if they are merely unused."""
-    batch = _rehearsed_batch(bench)
+    batch = picks.first_batch(bench)
 
     def watch(live: Live) -> Cut | None:
         lost = {id(p): name for name, p in live.model.named_parameters() if name in parameters}
@@ -129,7 +125,7 @@ class _BlowupWatch(TorchFunctionMode):
 
 @probe("looking for the first value that is not finite")
 def blowup(bench: Bench) -> Blowup | None:
-    batch = _rehearsed_batch(bench)
+    batch = picks.first_batch(bench)
 
     def watch(live: Live) -> Blowup | None:
         if weights := list(_not_finite(live.model)):
@@ -155,7 +151,7 @@ def _not_finite(model: Any) -> Iterator[str]:
 @probe("looking for the operation whose gradient is not finite")
 def backward_blowup(bench: Bench) -> Raised | None:
     """Torch's anomaly mode raises with the name of the operation."""
-    batch = _rehearsed_batch(bench)
+    batch = picks.first_batch(bench)
 
     def run(live: Live) -> None:
         with torch.autograd.set_detect_anomaly(True):

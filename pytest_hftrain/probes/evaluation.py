@@ -40,6 +40,8 @@ class Evaluation:
     in_metrics: bool = False
     """Whether `compute_metrics` was entered and did not return."""
     is_cropped: bool = False
+    widths: dict[str, int] = field(default_factory=dict)
+    """The greatest width of each column, in the first set's batches."""
 
 
 class _Subset(Subset[Any]):
@@ -101,6 +103,11 @@ class Plan:
     batch_size: int | None
     crop: bool
 
+    def apply(self, trainer: Any) -> None:
+        trainer.eval_dataset = self.data
+        if self.batch_size:
+            trainer.args.per_device_eval_batch_size = self.batch_size
+
 
 def plan(bench: Bench, whole: bool = False) -> Plan | None:
     if not (splits := evaluation_splits(bench)):
@@ -116,9 +123,7 @@ class EvaluationWatch:
         self.facts = Evaluation(dict(chosen.rows))
         self._trainer, self._plan = trainer, chosen
         self._depth = self._rows = 0
-        trainer.eval_dataset = chosen.data
-        if chosen.batch_size:
-            trainer.args.per_device_eval_batch_size = chosen.batch_size
+        chosen.apply(trainer)
         patches.around(trainer, "evaluate", self._evaluate)
         patches.around(trainer, "get_eval_dataloader", self._loader)
         patches.around(trainer, "prediction_step", self._step)
@@ -151,6 +156,9 @@ class EvaluationWatch:
             sizes = [sum(t.numel() for t in columns_of(b).values()) for b in (short, inputs)]
             self.facts.is_cropped |= sizes[0] < sizes[1]
             inputs = short
+        for name, values in columns_of(inputs).items() if not self.facts.calls else ():
+            if values.ndim > 1:
+                self.facts.widths[name] = max(self.facts.widths.get(name, 0), values.shape[-1])
         return original(model, inputs, *a, **k)
 
     def _metrics(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,8 @@ from pytest_hftrain.setup.reach import reachable
 @dataclass
 class Gradients:
     losses: list[float] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
+    """The step that each loss belongs to."""
     odd_loss: str = ""
     """What the loss was, where it was no scalar tensor."""
     trainable: dict[str, int] = field(default_factory=dict)
@@ -53,11 +55,18 @@ class GradientWatch:
         self._depth = 0
         self._loss_noted = False
         patches.around(trainer, "compute_loss", self._compute_loss)
+        self._in_step = False
+        patches.around(trainer, "training_step", self._step)
         patches.around(torch.autograd, "backward", self._backward)
+
+    def _step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with Patches() as patches:
+            patches.set(self, "_in_step", True)
+            return original(*args, **kwargs)
 
     def _compute_loss(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if self._trainer.model.training:
+        if self._in_step:
             self._note_loss(result)
         return result
 
@@ -71,6 +80,7 @@ class GradientWatch:
             facts.odd_loss = f"a tensor of shape {tuple(loss.shape)}"
         else:
             facts.losses.append(loss.detach().float().mean().item())
+            facts.steps.append(self._trainer.state.global_step + 1)
             facts.loss_has_graph &= loss.grad_fn is not None
 
     def _backward(self, original: Callable[..., Any], loss: Any, /, *args: Any, **kw: Any) -> None:
@@ -121,5 +131,6 @@ class GradientWatch:
             if lowest or highest:
                 facts.nonzero.add(name)
         # A loss scaler overflows on purpose, until it has found its scale.
-        if not facts.not_finite and getattr(self._trainer.accelerator, "scaler", None) is None:
+        is_scaled = getattr(self._trainer.accelerator, "scaler", None) is not None
+        if not facts.not_finite and not is_scaled and all(map(math.isfinite, facts.losses)):
             facts.not_finite = broken

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,19 @@ _ALONG_A_DIMENSION = {
     torch.gather, torch.Tensor.gather, torch.index_select, torch.Tensor.index_select,
     torch.scatter, torch.Tensor.scatter, torch.Tensor.scatter_,
 }  # fmt: skip
+_RESHAPING = (
+    "View",
+    "UnsafeView",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Transpose",
+    "Permute",
+    "Clone",
+    "ToCopy",
+    "Slice",
+    "Index",
+)
 
 
 class OutOfRange(IndexError):
@@ -41,6 +55,20 @@ class ClassLoss:
         return self.scores.shape[1 if self.scores.ndim > 1 else 0]
 
 
+def last_operation(scores: torch.Tensor) -> str:
+    """Return "softmax", "log_softmax", "sigmoid" or "relu" if one of these made the scores."""
+    node: Any = scores.grad_fn
+    while node is not None and node.name().startswith(_RESHAPING):
+        node = node.next_functions[0][0]
+    name = node.name().partition("Backward")[0] if node is not None else ""
+    return {
+        "Softmax": "softmax",
+        "LogSoftmax": "log_softmax",
+        "Sigmoid": "sigmoid",
+        "Relu": "relu",
+    }.get(name, "")
+
+
 class KernelGuard(TorchFunctionMode):
     """Records lookups and losses. A bad index raises or, if `forgiving`, is brought into range."""
 
@@ -52,6 +80,8 @@ class KernelGuard(TorchFunctionMode):
         self.loss_functions: set[str] = set()
         self.blank: int | None = None
         self.averages_negative_targets = False
+        self.misfed: tuple[str, traceback.StackSummary] | None = None
+        """What a loss was given that it does not expect, and where."""
 
     def __torch_function__(
         self,
@@ -66,6 +96,7 @@ class KernelGuard(TorchFunctionMode):
             args = (self._checked(args[0], len(args[1])), *args[1:])
         elif func is F.cross_entropy or func is F.nll_loss:
             self.loss_functions.add(func.__name__)
+            self._note_input(func.__name__, args[0])
             loss = ClassLoss(args[0], args[1], kwargs.get("ignore_index", -100))
             if not loss.targets.is_floating_point():
                 self.class_losses.append(loss)
@@ -75,6 +106,7 @@ class KernelGuard(TorchFunctionMode):
             self.blank = kwargs.get("blank", 0)
         elif func in _OTHER_LOSSES:
             self.loss_functions.add(func.__name__)
+            self._note_input(func.__name__, args[0])
             averages = kwargs.get("reduction") != "none" and kwargs.get("weight") is None
             self.averages_negative_targets |= averages and bool((args[1] < 0).any())
         elif func in _ALONG_A_DIMENSION:
@@ -89,6 +121,15 @@ class KernelGuard(TorchFunctionMode):
         elif func is torch.Tensor.__getitem__:
             args = (args[0], self._checked_subscript(*args))
         return func(*args, **kwargs)
+
+    def _note_input(self, loss: str, scores: torch.Tensor) -> None:
+        last, kind = last_operation(scores), ""
+        if loss in ("cross_entropy", "binary_cross_entropy_with_logits"):
+            kind = last if last in ("softmax", "sigmoid", "relu") else ""
+        elif loss == "nll_loss" and scores.max() > 1e-3:
+            kind = "not_log"
+        if kind and self.misfed is None:
+            self.misfed = kind, traceback.extract_stack()
 
     def _checked(
         self, index: torch.Tensor, size: int, ignore: int | None = None, lowest: int = 0

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from pytest_hftrain.core.finding import Raised
-from pytest_hftrain.probes import examples, padding, trace
+from pytest_hftrain.probes import examples, padding, picks, sequences, trace
 from pytest_hftrain.probes.batches import columns_of
 from pytest_hftrain.probes.guard import KernelGuard
 from pytest_hftrain.probes.live import Live, inside_training, replaced
 from pytest_hftrain.probes.splits import Split, train_split
 from pytest_hftrain.setup.bench import Bench, probe
-from pytest_hftrain.tasks.task import Task
+from pytest_hftrain.tasks.task import NextToken, Task
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class Effect:
         return self.change > self.noise
 
 
-def rounding(live: Live) -> float:
+def precision(trainer: Any) -> float:
     """Return the relative difference that rounding alone can make between two passes."""
-    arguments = live.trainer.args
-    kinds = {parameter.dtype for parameter in live.model.parameters()}
+    arguments = trainer.args
+    kinds = {parameter.dtype for parameter in trainer.model.parameters()}
     if arguments.bf16 or torch.bfloat16 in kinds or torch.int8 in kinds:
         return 0.15
     is_coarse = (
@@ -78,7 +78,7 @@ def padding_effect(bench: Bench, split: Split, rows: tuple[int, ...], index: int
         return None
 
     def run(live: Live) -> Effect | None:
-        live.silence_noise(batch_statistics=True)
+        live.silence_noise(evaluating=True)
         with KernelGuard(forgiving=True):
             padded, bare = live.scores_for(batch), live.scores_for(_without(batch, task, kept))
         if padded is None or bare is None or index >= len(bare):
@@ -86,7 +86,7 @@ def padding_effect(bench: Bench, split: Split, rows: tuple[int, ...], index: int
         padded, bare = padded[index], bare[index]
         if padded.shape != bare.shape:
             padded, bare = padded[-len(kept) :][kept.to(padded.device)], bare[-int(kept.sum()) :]
-        return Effect(difference(bare, padded), rounding(live))
+        return Effect(difference(bare, padded), precision(live.trainer))
 
     found = inside_training(bench, batch, run)
     return None if isinstance(found, Raised) else found
@@ -113,3 +113,121 @@ def reads_pad_id(bench: Bench) -> bool:
         return before is not None and after is not None and not torch.equal(before, after)
 
     return inside_training(bench, batch, run) is True
+
+
+@probe("choosing a row with padding")
+def padded_rows(bench: Bench) -> tuple[int, ...] | None:
+    """Return a short row, with a batch-mate that is a little longer if that is what pads it."""
+    split, task = train_split(bench), trace.task(bench)
+    ordered = [e for e in examples.by_size(bench, split) if task.tokens in e.columns]
+    ordered = ordered[len(ordered) // 10 :]
+    if not ordered:
+        return None
+    if padding.padding_of(bench, split, ordered[0], 0).any():
+        return (ordered[0].row,)
+    width = ordered[0].shapes[task.tokens][-1]
+    longer = [e for e in ordered if e.shapes[task.tokens][-1] > width]
+    mate = next(
+        (e for e in longer if e.shapes[task.tokens][-1] >= width + 8),
+        longer[-1] if longer else None,
+    )
+    return (ordered[0].row, mate.row) if mate and split.batch_size > 1 else None
+
+
+def _effect(
+    bench: Bench, batch: Any, changed: Any, part: Callable[[torch.Tensor], torch.Tensor]
+) -> Effect | None:
+    def run(live: Live) -> Effect | None:
+        live.silence_noise(evaluating=True)
+        one, other = live.scores_for(batch), live.scores_for(changed)
+        if one is None or other is None or not part(one).numel():
+            return None
+        # The shapes are the same, so rounding is too, unless experts or outliers are regrouped.
+        return Effect(difference(part(one), part(other)), precision(live.trainer) / 3)
+
+    found = inside_training(bench, batch, run)
+    return None if isinstance(found, Raised) else found
+
+
+@probe("changing a row's batch-mates")
+def mate_effect(bench: Bench) -> Effect | None:
+    """Put copies of the last row in place of the others."""
+    task, count = trace.task(bench), picks.row_count(bench)
+    batch = picks.batch_of(bench, picks.rows(bench, count))
+    columns = columns_of(batch)
+    if (
+        count < 2
+        or not task.targets
+        or task.name == Task.name
+        or any(t.shape[:1] != (count,) for t in columns.values())
+    ):
+        return None
+    if columns[task.targets].flatten().tolist() == list(range(count)) and task.classes == count:
+        return None  # the other rows are the classes
+    copies = {name: tensor[-1:].expand_as(tensor).clone() for name, tensor in columns.items()}
+    return _effect(bench, batch, replaced(batch, copies), lambda scores: scores[-1])
+
+
+def _other_tokens(batch: Any, task: Task, places: slice) -> Any:
+    ids = columns_of(batch)[task.tokens].clone()
+    ids[0, places] = (
+        ids[0, places].flip(0)
+        if len(ids[0, places].unique()) > 2
+        else (ids[0, places] + 1) % max(int(ids.max()), 2)
+    )
+    return replaced(batch, {task.tokens: ids})
+
+
+@probe("changing a row's later tokens")
+def future_effect(bench: Bench) -> Effect | None:
+    """Only positions that predict a target count: a prompt may be read in both directions."""
+    task = trace.task(bench)
+    if not isinstance(task, NextToken) or not task.tokens:
+        return None
+    batch = picks.batch_of(bench, picks.rows(bench, picks.row_count(bench, 1)))
+    labels = columns_of(batch)[task.targets][0]
+    places = (labels[task.shift :] >= 0).nonzero().flatten()
+    if len(places) < 2:
+        return None
+    earlier = places[: (len(places) + 1) // 2]
+    changed = _other_tokens(batch, task, slice(int(earlier[-1]) + 1, int(places[-1]) + 2))
+    return _effect(bench, batch, changed, lambda scores: scores[0, -len(labels) :][earlier])
+
+
+@probe("changing one of two packed examples")
+def neighbour_effect(bench: Bench) -> Effect | None:
+    """Examples are packed where positions restart in a row, or a collator joins rows into one."""
+    task, split = trace.task(bench), train_split(bench)
+    if not isinstance(task, NextToken) or not task.tokens:
+        return None
+    rows = picks.rows(bench, min(split.batch_size, 2))
+    batch = picks.batch_of(bench, rows, None)
+    columns = columns_of(batch)
+    width = columns[task.tokens].shape[-1]
+    starts = (
+        (columns["position_ids"][0] == 0).nonzero().flatten().tolist()
+        if "position_ids" in columns
+        else []
+    )
+    if len(starts) > 1 and starts[1] > 1:
+        boundary = starts[1]
+    elif len(columns[task.tokens]) < len(rows) and not sequences.are_blocks(
+        sequences.sampled(bench, split)
+    ):
+        boundary = examples.sampled_row(bench, split, rows[0]).shapes[task.tokens][-1]
+    else:
+        return None
+    real = (
+        columns[task.mask][0].bool()
+        if task.mask and columns[task.mask].ndim == 2
+        else torch.ones(width, dtype=torch.bool)
+    )
+    real[:boundary] = False
+    changed = _other_tokens(batch, task, slice(1, boundary - 1))
+    return _effect(bench, batch, changed, lambda scores: scores[0, -width:][real])
+
+
+def has_own_code(bench: Bench) -> bool:
+    """Whether the user wrote any of the model. Some stock ones mix padding in by design."""
+    kinds = {type(module).__module__.partition(".")[0] for module in bench.trainer.model.modules()}
+    return not kinds <= {"torch", "transformers", "peft", "bitsandbytes"}

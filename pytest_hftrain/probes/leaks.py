@@ -10,6 +10,7 @@ from typing import Any
 from pytest_hftrain.core.finding import CannotJudge
 from pytest_hftrain.probes import examples, rehearsal, trace
 from pytest_hftrain.probes.batches import volume
+from pytest_hftrain.probes.director import EVENTS_STEP, STEPS, Director, stage
 from pytest_hftrain.probes.memory import Memory, MemoryWatch
 from pytest_hftrain.probes.splits import train_split
 from pytest_hftrain.setup.bench import Bench, probe
@@ -37,8 +38,8 @@ class Growth:
 @probe("watching memory from step to step")
 def growth(bench: Bench) -> Growth:
     run = rehearsal.rehearse(bench)
-    counts = run.memory.after_step[: rehearsal.EVENTS_STEP]
-    if len(counts) < rehearsal.EVENTS_STEP:
+    counts = run.memory.after_step[:EVENTS_STEP]
+    if len(counts) < EVENTS_STEP:
         run.require_reached("its third step")
         raise CannotJudge(f"The whole run has {run.planned} steps, too few for a trend.")
     first = Growth(_scaled(bench, run, _least_rise(counts)), run.planned, len(counts))
@@ -47,7 +48,7 @@ def growth(bench: Bench) -> Growth:
     # Buffers that are emptied at each log or epoch, or that keep the latest few, level off.
     memory, period = _long_run(bench, run)
     counts = memory.after_step
-    if len(counts) <= rehearsal.EVENTS_STEP:
+    if len(counts) <= EVENTS_STEP:
         return first
     rises = [later - earlier for earlier, later in itertools.pairwise(counts)]
     limits = [run.planned, memory.holder_bound or run.planned]
@@ -96,10 +97,10 @@ def _long_run(bench: Bench, run: rehearsal.Rehearsal) -> tuple[Memory, int]:
         def enough(step: int) -> bool:
             counts = watch.facts.after_step
             costly = time.monotonic() > deadline or counts[-1] - counts[0] > _MOST_BYTES
-            return step >= _MOST_STEPS or (costly and step >= rehearsal.STEPS)
+            return step >= _MOST_STEPS or (costly and step >= STEPS)
 
-        director = rehearsal.Director(bench, enough, evaluates=False)
-        rehearsal.stage(bench, trainer, run.updates[:1], [watch, director])
+        director = Director(bench, enough)
+        stage(bench, trainer, run.updates[:1], [watch, director])
         bench.attempt(trainer.train)
         state: Any = trainer.state
         by_steps = trainer.args.logging_strategy == "steps"

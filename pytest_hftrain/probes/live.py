@@ -163,16 +163,16 @@ class Live:
             scores = self.scores(self.forward(batch))
         return None if scores is None else scores.detach().float()
 
-    def silence_noise(self, batch_statistics: bool = False) -> None:
-        """Turn off dropout and its kin, while the model stays in training mode."""
+    def silence_noise(self, evaluating: bool = False) -> None:
+        """Turn off dropout and its kin. If `evaluating`, keep the model out of training mode."""
+        if evaluating:
+            self.model.train = lambda mode=True: type(self.model).train(self.model, False)
         models = [
             value for value in vars(self.trainer).values() if isinstance(value, torch.nn.Module)
         ]
         for module in {id(m): m for model in models for m in model.modules()}.values():
             if "Dropout" in type(module).__name__ and hasattr(module, "p"):
                 module.p = 0.0  # type: ignore[assignment]
-            if batch_statistics and isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
-                module.register_forward_pre_hook(lambda norm, _: setattr(norm, "training", False))
             for owner in (module, getattr(module, "config", None)):
                 for name, value in list(getattr(owner, "__dict__", {}).items()):
                     if type(value) in (int, float) and any(n in name for n in _NOISE_SETTINGS):
@@ -185,7 +185,7 @@ def inside_training(bench: Bench, batch: Any, work: Callable[[Live], T]) -> T | 
     """Call `work` in place of the first step of `train()`, and rewind afterwards.
 
     Where `train()` raises before any step, which the rehearsal reports, `work` gets the trainer
-    as far as it had come.
+    as far as it had come. Without a batch, the trainer's own loader stays in place.
     """
     split = train_split(bench)
     outcome: list[T | Raised] = []
@@ -198,7 +198,8 @@ def inside_training(bench: Bench, batch: Any, work: Callable[[Live], T]) -> T | 
             raise Stop
 
         prepare(bench, trainer)
-        script(trainer, split, [[batch]])
+        if batch is not None:
+            script(trainer, split, [[batch]])
         trainer.training_step = instead
         with contextlib.suppress(Stop):
             bench.attempt(trainer.train)

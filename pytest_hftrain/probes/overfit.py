@@ -22,7 +22,7 @@ _LARGEST_CONTROL = 400_000_000
 _BOLD, _STEADY, _GENTLE = 30, 4, 1
 _PATIENCE = 12
 # Without an accuracy to go by, the batch counts as learned when this share of the loss is gone.
-ENOUGH_DROP = 0.9
+_ENOUGH_DROP, _ENOUGH_FOR_ANSWERS = 0.9, 0.5
 
 
 @dataclass
@@ -61,7 +61,10 @@ def attempts(bench: Bench) -> list[Attempt]:
     if isinstance(task, Rollouts):
         raise CannotJudge("The trainer generates its own batches, so there is none to hold fixed.")
     count = picks.row_count(bench)
-    if not task.predicts_tokens and not task.compares_pairs and trace.trace(bench).may_shrink:
+    if (
+        not (task.predicts_tokens or task.compares_pairs or task.answers)
+        and trace.trace(bench).may_shrink
+    ):
         count = max(count, _affordable_batch(bench))
     floats = [p for p in bench.trainer.model.parameters() if p.is_floating_point()]
     total, frozen = (
@@ -188,7 +191,7 @@ def _is_fitted(bench: Bench, task: Task, live: Live, trip: Pass, attempt: Attemp
     scores = live.scores(trip) if measurable else None
     accuracy = None if scores is None else task.accuracy(scores.detach(), trip.batch)
     if accuracy is None:
-        return attempt.drop >= ENOUGH_DROP
+        return attempt.drop >= (_ENOUGH_FOR_ANSWERS if task.answers else _ENOUGH_DROP)
     attempt.accuracy = max(accuracy, attempt.accuracy or 0.0)
     # A few rows can be right by luck, and that shows nothing until the loss has moved too.
     learned = attempt.steps > 0 and attempt.losses[-1] < attempt.losses[0]

@@ -18,7 +18,7 @@ from pytest_hftrain.probes.guard import KernelGuard
 from pytest_hftrain.probes.live import Live, inside_training, replaced
 from pytest_hftrain.probes.ragged import Array
 from pytest_hftrain.probes.sequences import Tokens, sequences_of
-from pytest_hftrain.probes.splits import Split
+from pytest_hftrain.probes.splits import Split, train_split
 from pytest_hftrain.setup.bench import Bench, probe, seeded
 from pytest_hftrain.tasks.task import IGNORE
 
@@ -161,3 +161,10 @@ def loss_counts_padding(bench: Bench, split: Split, search: Search[Misuse]) -> b
         return not math.isclose(losses[0], losses[1], rel_tol=1e-6)
 
     return inside_training(bench, batch, run) is not False
+
+
+def side(bench: Bench, rows: tuple[int, ...]) -> Literal["left", "right"]:
+    """Return where the first of these training rows is padded."""
+    split = train_split(bench)
+    batch = preservation.collated(bench, split, list(rows))
+    return "left" if batch and padding_of(bench, split, batch, 0)[0] else "right"

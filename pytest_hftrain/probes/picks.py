@@ -12,7 +12,7 @@ from pytest_hftrain.probes.examples import Example
 from pytest_hftrain.probes.sequences import sequences_of
 from pytest_hftrain.probes.splits import Split, train_split
 from pytest_hftrain.setup.bench import Bench, probe
-from pytest_hftrain.tasks.task import Task
+from pytest_hftrain.tasks.task import Rollouts, Task
 
 WIDTH = 48
 
@@ -49,7 +49,7 @@ def row_count(bench: Bench, wanted: int | None = None) -> int:
     traced, configured = trace.trace(bench), train_split(bench).batch_size
     if not traced.may_shrink:
         return configured
-    dear = traced.task.predicts_tokens or traced.task.compares_pairs
+    dear = traced.task.predicts_tokens or traced.task.compares_pairs or traced.task.answers
     return min(configured, wanted or (2 if dear else 4))
 
 
@@ -77,6 +77,13 @@ def batch_of(bench: Bench, numbers: list[int], width: int | None = WIDTH) -> Any
         if kept[1] and (traced.task.per_token or kept == _telling(batch, traced.task))
         else batch
     )
+
+
+def first_batch(bench: Bench) -> Any:
+    """Return the batch that the rehearsal begins with; None where the trainer makes its own."""
+    if isinstance(trace.task(bench), Rollouts):
+        return None
+    return batch_of(bench, rows(bench, row_count(bench)))
 
 
 def _telling(batch: Any, task: Task) -> tuple[int, bool]:

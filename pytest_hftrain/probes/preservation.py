@@ -139,7 +139,7 @@ def _find(ids: Array, within: Array) -> int | None:
 
 def _targets(tokens: Tokens, task: Task, start: int, length: int, count: int | None) -> Array:
     """What is supervised beyond the row's own end is padding, which is judged by itself."""
-    if task.per_token or task.compares_pairs:
+    if task.per_token or task.answers:
         own = np.where(tokens.supervised, tokens.labels, IGNORE)[start : start + length]
         return own[task.shift :]
     if len(task.target_columns) == 2:

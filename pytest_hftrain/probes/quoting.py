@@ -104,7 +104,7 @@ def _inputs(
     if isinstance(task, kinds.Span) and task.targets in found.columns:
         start, end = (int(found.columns[name].flat[0]) for name in task.target_columns)
         supervised[max(start, 0) : end + 1] = True
-    elif task.per_token or task.compares_pairs:
+    elif task.per_token or task.answers:
         shared = min(count, len(tokens.labels))
         supervised[:shared], targets[:shared] = tokens.supervised[:shared], tokens.labels[:shared]
     is_tag = task.per_token and not task.predicts_tokens

@@ -2,40 +2,37 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from transformers import TrainerCallback
-
 from pytest_hftrain.core.finding import CannotJudge, Raised
-from pytest_hftrain.probes import evaluation, examples, live, picks, trace
-from pytest_hftrain.probes.evaluation import Evaluation, EvaluationWatch
+from pytest_hftrain.probes import evaluation, examples, picks, schedule, trace
+from pytest_hftrain.probes.calls import Calls, CallWatch
+from pytest_hftrain.probes.director import EVENTS_STEP, STEPS, Director, Updates, stage
+from pytest_hftrain.probes.evaluation import Evaluation, EvaluationWatch, Plan
 from pytest_hftrain.probes.gradients import Gradients, GradientWatch
 from pytest_hftrain.probes.memory import Memory, MemoryWatch
+from pytest_hftrain.probes.rollouts import Rewards, watch_rewards
+from pytest_hftrain.probes.saving import Saved, SaveWatch
 from pytest_hftrain.probes.splits import train_split
+from pytest_hftrain.probes.updates import UpdateWatch, WeightFacts
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench, probe
 from pytest_hftrain.setup.internals import Phase
 from pytest_hftrain.setup.patches import Patches
 from pytest_hftrain.tasks.task import Rollouts
 
-STEPS = 5
-EVENTS_STEP = 3
-"""The step after which the run logs and evaluates."""
 OWNERS: dict[Phase, str] = {
     "start": "loss_has_grad_fn",
     "forward": "loss_has_grad_fn",
     "backward": "gradients_reach_params",
-    "update": "gradients_reach_params",
+    "update": "weights_update",
     "evaluation": "evaluation_runs",
-    "checkpoint": "gradients_reach_params",
+    "checkpoint": "checkpoint_saves",
 }
 """The check that reports an exception from each part of the run."""
 _WHOLE_EVALUATION_SECONDS, _WHOLE_EVALUATION_VALUES = 30, 250_000_000
-
-Updates = Sequence[Sequence[Any]]
 
 
 @dataclass
@@ -45,6 +42,13 @@ class Rehearsal:
     row_count: int
     gradients: Gradients = field(default_factory=Gradients)
     memory: Memory = field(default_factory=Memory)
+    weights: WeightFacts = field(default_factory=WeightFacts)
+    after_step: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+    """Excerpts of the trained weights."""
+    calls: Calls = field(default_factory=Calls)
+    rewards: Rewards | None = None
+    saved: Saved = field(default_factory=Saved)
+    plan: Plan | None = None
     evaluation: Evaluation | None = None
     evaluation_needs_all_rows: bool = False
     planned: int = 0
@@ -61,39 +65,6 @@ class Rehearsal:
         """Called where facts are missing: if the run died, that is another check's finding."""
         if self.raised:
             raise CannotJudge(f"The run raised before {what}.", OWNERS[self.phase])
-
-
-class Director(TrainerCallback):  # type: ignore[misc]
-    """Comes last among the callbacks, and says when the run logs, evaluates, saves and stops."""
-
-    def __init__(self, bench: Bench, enough: Callable[[int], bool], evaluates: bool) -> None:
-        self._bench, self._enough, self._evaluates = bench, enough, evaluates
-        self.started = False
-        self.step_seconds = self._began = 0.0
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.started, self._began = True, time.monotonic()
-        self._bench.progress(f"training, step {state.global_step + 1}")
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.step_seconds = time.monotonic() - self._began
-        events = state.global_step == min(EVENTS_STEP, state.max_steps)
-        control.should_log |= events and args.logging_strategy != "no"
-        control.should_evaluate = events and self._evaluates
-        control.should_save = False
-        control.should_training_stop |= self._enough(state.global_step)
-        if control.should_evaluate:
-            self._bench.progress("evaluating")
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        control.should_evaluate = control.should_save = False
-
-
-def stage(bench: Bench, trainer: Any, updates: Updates, callbacks: Sequence[Any]) -> None:
-    live.prepare(bench, trainer)
-    if updates:
-        live.script(trainer, train_split(bench), updates)
-    trainer.callback_handler.callbacks += callbacks
 
 
 @probe("rehearsing the run")
@@ -159,17 +130,34 @@ def _updates(bench: Bench, count: int, width: int | None) -> Updates:
     return [*[update(count, 0)] * EVENTS_STEP, update(last, 2), update(count, 4)]
 
 
-def _run(bench: Bench, updates: Updates, count: int, chosen: evaluation.Plan | None) -> Rehearsal:
-    run = Rehearsal(updates, count)
+def _run(bench: Bench, updates: Updates, count: int, plan: Plan | None) -> Rehearsal:
+    run, peaks = Rehearsal(updates, count, plan=plan), schedule.peaks(bench)
     with bench.borrowed() as trainer, Patches() as patches:
-        director = Director(bench, lambda step: step >= STEPS, evaluates=chosen is not None)
-        memory = MemoryWatch(trainer)
-        stage(bench, trainer, updates, [memory, director])
-        run.gradients, run.memory = GradientWatch(trainer, patches).facts, memory.facts
-        run.evaluation = EvaluationWatch(trainer, patches, chosen).facts if chosen else None
-        outcome = bench.attempt(trainer.train)
-        if isinstance(outcome, Raised):
-            run.raised, run.phase = outcome, internals.phase_of(outcome.functions, director.started)
+        director = Director(
+            bench, lambda step: step >= STEPS, evaluates=plan is not None, saves=True
+        )
+        memory, weights = MemoryWatch(trainer), UpdateWatch(trainer, patches, peaks)
+        calls = CallWatch(trainer, patches)
+        saves = SaveWatch(bench, trainer, calls.facts)
+        stage(bench, trainer, updates, [memory, weights, calls, saves, director])
+        run.memory, run.calls, run.saved = memory.facts, calls.facts, saves.facts
+        run.weights, run.after_step = weights.facts, weights.after_step
+        run.gradients = GradientWatch(trainer, patches).facts
+        run.evaluation = EvaluationWatch(trainer, patches, plan).facts if plan else None
+        run.rewards = None if updates else watch_rewards(trainer, patches)
+
+        def train_evaluate_and_save() -> None:
+            """What the run does not do by itself, people do after it."""
+            trainer.train()
+            if plan and trainer.args.eval_strategy == "no":
+                bench.progress("evaluating")
+                trainer.evaluate()
+            if trainer.args.save_strategy == "no":
+                saves.save_at_the_end()
+
+        if raised := bench.attempt(train_evaluate_and_save):
+            run.raised, run.phase = raised, internals.phase_of(raised, director.started)
+            saves.explain_failure()
         state = trainer.state
         run.planned, run.steps = state.max_steps, state.global_step
         run.steps_per_epoch = round(run.steps / state.epoch) if state.epoch else run.planned

@@ -12,7 +12,7 @@ from pytest_hftrain.probes.examples import Example
 from pytest_hftrain.probes.ragged import Array
 from pytest_hftrain.probes.splits import Split, train_split
 from pytest_hftrain.setup.bench import Bench, probe
-from pytest_hftrain.tasks.task import IGNORE, Pairs, Task
+from pytest_hftrain.tasks.task import IGNORE, Task
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def sequences_of(found: Example, task: Task) -> Iterator[Tokens]:
     ids = _as_rows(found.columns.get(task.tokens, empty))
     mask = _as_rows(found.columns.get(task.mask, np.ones_like(ids)))
     mask = mask if mask.shape == ids.shape else np.ones_like(ids)
-    if isinstance(task, Pairs) and task.answers in found.columns:
+    if task.answers in found.columns:
         labels = np.where(_as_rows(found.columns[task.answers]) != 0, ids, IGNORE)
     else:
         labels = found.columns.get(task.targets, empty)

@@ -21,6 +21,10 @@ def without_targets(bench: Bench, split: Split) -> Hits | None:
             if task.answers
             else None
         )
+    if task.answers:
+        return survey(
+            bench, split, [task.answers], lambda marks: ~marks.any(marks.values != 0), exact=True
+        )
     if isinstance(task, Span):
         return survey(
             bench, split, ["end_positions"], lambda ends: ~ends.any(ends.values > 0), exact=True

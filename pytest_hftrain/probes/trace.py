@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from pytest_hftrain.core.finding import CannotJudge, Raised
+from pytest_hftrain.core.finding import CannotJudge, Frame, Raised
 from pytest_hftrain.probes import examples, wiring
 from pytest_hftrain.probes.batches import columns_of, cropped
-from pytest_hftrain.probes.guard import KernelGuard
+from pytest_hftrain.probes.guard import KernelGuard, last_operation
 from pytest_hftrain.probes.live import Live, Pass, inside_training, replaced
 from pytest_hftrain.probes.splits import train_split
 from pytest_hftrain.setup.bench import Bench, probe
@@ -41,6 +41,9 @@ class Trace:
     """The parameters that train at the first step, after callbacks have had their say."""
     called: set[str] = field(default_factory=set)
     """The modules that ran."""
+    squashing: str = ""
+    """The activation that the model's scores come out of, if any."""
+    misfed: tuple[str, tuple[Frame, ...]] | None = None
     pad_id: int | None = None
     stop_ids: list[int] = field(default_factory=list)
     """Like `pad_id`, as the model has them once `train()` has aligned it with the tokenizer."""
@@ -112,6 +115,10 @@ def _follow(bench: Bench, batch: Any, row_count: int, result: Trace, live: Live)
         result.received = [name for name, t in trip.batch.items() if t.data_ptr() in given]
         result.output_keys = list(trip.call.output) if isinstance(trip.call.output, Mapping) else []
     result.tables, result.positions = wiring.tables(live.model, trip.batch, guard.lookups)
+    result.squashing = (
+        "" if trip.scores is None else last_operation(trip.scores).replace("relu", "")
+    )
+    result.misfed = guard.misfed and (guard.misfed[0], bench.sandbox.frames(guard.misfed[1]))
     result.heads = wiring.heads(trip.batch, guard.class_losses)
     fed = [table for table in result.tables if table.column and not table.is_shifted]
     words = max(

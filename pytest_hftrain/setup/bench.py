@@ -132,6 +132,16 @@ def probe(
     return decorate
 
 
+def reseed(seed: int) -> None:
+    import numpy as np
+    import torch
+
+    random.seed(seed)
+    np.random.seed(seed)
+    on_a_device = torch.cuda.is_initialized() or torch.backends.mps.is_available()
+    (torch if on_a_device else torch.default_generator).manual_seed(seed)
+
+
 @contextlib.contextmanager
 def seeded(seed: int = 0) -> Iterator[None]:
     """Give the block the same random numbers, whatever ran before it, and leave the caller's."""
@@ -141,10 +151,7 @@ def seeded(seed: int = 0) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices=cards):
-        random.seed(seed)
-        np.random.seed(seed)
-        on_a_device = bool(cards) or torch.backends.mps.is_available()
-        (torch if on_a_device else torch.default_generator).manual_seed(seed)
+        reseed(seed)
         try:
             yield
         finally:

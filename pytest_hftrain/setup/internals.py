@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, Literal
+
+from pytest_hftrain.core.finding import Raised
 
 Phase = Literal["start", "forward", "backward", "update", "evaluation", "checkpoint"]
 
@@ -16,12 +19,61 @@ _PHASES: tuple[tuple[Phase, set[str]], ...] = (
 )
 
 
-def phase_of(functions: Collection[str], started: bool) -> Phase:
-    """Return the part of `train()` that a stack with these functions was in."""
+SAVE_METHODS = ("save_model", "_save", "_save_checkpoint")
+COUNTERS = (
+    "current_flos",
+    "_total_loss_scalar",
+    "_globalstep_last_logged",
+    "_initial_global_step",
+    "current_gradient_accumulation_steps",
+    "_initial_num_input_tokens_seen",
+)
+"""The Trainer's own, which a subclass inherits and a resume may reset."""
+RESTORES_RANDOM_STATE = "_load_rng_state"
+REWARD_METHOD = "_calculate_rewards"
+_LONGEST_ROLLOUT = 48
+
+
+def phase_of(raised: Raised, started: bool) -> Phase:
+    """Return the part of `train()` that raised."""
+    if "metric_for_best_model" in raised.text:  # older releases look it up as they save
+        return "evaluation"
     for phase, names in _PHASES:
-        if names.intersection(functions):
+        if names.intersection(raised.functions):
             return phase
     return "update" if started else "start"
+
+
+def shorten_rollouts(trainer: Any) -> None:
+    """Cap what a trainer generates for each prompt. Its own cut would then mask every answer."""
+    if (getattr(trainer, "max_completion_length", 0) or math.inf) > _LONGEST_ROLLOUT:
+        trainer.max_completion_length = _LONGEST_ROLLOUT
+        trainer.mask_truncated_completions = False
+        if (config := getattr(trainer, "generation_config", None)) is not None:
+            config.max_new_tokens = _LONGEST_ROLLOUT
+
+
+def load_weights(trainer: Any, folder: str) -> None:
+    trainer._load_from_checkpoint(folder)
+
+
+def needs_more_than_a_config(kind: type) -> bool:
+    parameters = list(inspect.signature(kind).parameters.values())[1:]
+    return any(
+        p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters
+    )
+
+
+def loading_options(model: Any, dtype: Any) -> dict[str, Any]:
+    """Return what `from_pretrained` needs to compute as `model` does."""
+    name = "dtype" if _release() >= (4, 56) else "torch_dtype"
+    return {name: dtype, "attn_implementation": model.config._attn_implementation}
+
+
+def _release() -> tuple[int, ...]:
+    import transformers
+
+    return tuple(map(int, transformers.__version__.split(".")[:2]))
 
 
 def prepare_inputs(trainer: Any, batch: Any) -> Any:
@@ -54,21 +106,13 @@ def set_accumulation(trainer: Any, steps: int) -> None:
 
 
 def updates_per_epoch(trainer: Any, batch_count: int) -> int:
-    import transformers
-
     whole, rest = divmod(batch_count, trainer.args.gradient_accumulation_steps)
-    release = tuple(map(int, transformers.__version__.split(".")[:2]))
-    return max(int(whole) + bool(rest and release >= (4, 52)), 1)
+    return max(int(whole) + bool(rest and _release() >= (4, 52)), 1)
 
 
 def processor_of(trainer: Any) -> Any:
     attributes = vars(trainer)
     return attributes.get("processing_class", attributes.get("tokenizer"))
-
-
-def checkpoints_activations(arguments: Any) -> bool:
-    values = vars(arguments)
-    return bool(values.get("activation_checkpointing") or values.get("gradient_checkpointing"))
 
 
 def index_map(dataset: Any) -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_hftrain.core.frames import is_users
 from pytest_hftrain.setup.patches import Patches
 
 
@@ -22,11 +24,28 @@ class Load:
     fresh: tuple[weakref.ref[Any], ...]
     """The parameters that are `missing`, however they have been renamed or wrapped since."""
     vocabulary: int | None
+    parameters: frozenset[str]
+    fingerprints: Mapping[str, tuple[weakref.ref[Any], Any]]
+    """Each matrix that was loaded, with a few of its values."""
+
+
+@dataclass(frozen=True)
+class StateLoad:
+    module: weakref.ref[Any]
+    given: int
+    missing: list[str]
+    unused: list[str]
+
+
+def fingerprint(matrix: Any) -> Any:
+    flat = matrix.detach().reshape(-1)
+    return flat[:: max(len(flat) // 256, 1) | 1].cpu().float().clone()
 
 
 class Loads:
     def __init__(self) -> None:
         self.models: list[Load] = []
+        self.states: list[StateLoad] = []
         self.tokenizers: list[Any] = []
         self.wrapped: list[weakref.ref[Any]] = []
         """The models that were given to `get_peft_model`."""
@@ -35,6 +54,10 @@ class Loads:
         self.prepared_for_kbit = False
 
     def install(self, patches: Patches) -> None:
+        patches.when_imported(
+            "torch.nn.modules.module",
+            lambda module: patches.around(module.Module, "load_state_dict", self._state),
+        )
         patches.when_imported(
             "transformers.modeling_utils",
             lambda module: patches.around(module.PreTrainedModel, "from_pretrained", self._model),
@@ -75,6 +98,15 @@ class Loads:
                 frozenset(info["unexpected_keys"]),
                 tuple(weakref.ref(p) for name, p in model.named_parameters() if name in missing),
                 getattr(model.config, "vocab_size", None),
+                frozenset(name for name, _ in model.named_parameters()),
+                {
+                    name: (weakref.ref(p), fingerprint(p))
+                    for name, p in model.named_parameters()
+                    if p.ndim > 1
+                    and p.is_floating_point()
+                    and not p.is_meta
+                    and name not in missing
+                },
             )
         )
         return loaded if wants_info else model
@@ -93,3 +125,12 @@ class Loads:
         self.prepared_for_kbit = True
         self.prepared_after_wrapping = hasattr(model, "peft_config")
         return original(model, *args, **kw)
+
+    def _state(
+        self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = original(module, *args, **kwargs)
+        if is_users(sys._getframe(2).f_code.co_filename):
+            given = args[0] if args else kwargs["state_dict"]
+            self.states.append(StateLoad(weakref.ref(module), len(given), *map(list, result)))
+        return result

@@ -29,6 +29,7 @@ _FOREIGN = (
     "enum",
     "multiprocessing",
 )
+_REGISTRIES = ("_modules", "_parameters")
 # A container with more entries than this holds data, not state.
 _MOST_ENTRIES = 2000
 
@@ -96,11 +97,17 @@ def _children(path: str, value: Any) -> Iterable[tuple[str, Any]]:
     elif isinstance(value, dict):
         if len(value) <= _MOST_ENTRIES:
             for key, child in list(dict.items(value)):
-                yield f"{path}[{key!r}]" if type(key) in _PLAIN else f"{path}[...]", child
+                if (
+                    isinstance(child, torch.nn.Module | torch.nn.Parameter)
+                    and str(key).isidentifier()
+                ):
+                    yield f"{path}.{key}", child
+                else:
+                    yield f"{path}[{key!r}]" if type(key) in _PLAIN else f"{path}[...]", child
     elif isinstance(value, list | tuple | deque) and len(value) <= _MOST_ENTRIES:
         yield from ((f"{path}[{index}]", child) for index, child in enumerate(list(value)))
     for name, child in list((own_attributes(value) or {}).items()):
-        yield f"{path}.{name}", child
+        yield path if name in _REGISTRIES else f"{path}.{name}", child
     for kind in filter(_is_users_class, type(value).__mro__):
         for name, member in list(vars(kind).items()):
             if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc")):
@@ -111,3 +118,19 @@ def _children(path: str, value: Any) -> Iterable[tuple[str, Any]]:
 def _is_users_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return file is not None and is_users(file)
+
+
+def plain_state(trainer: Any) -> dict[str, float]:
+    """Return the numbers that the user's own classes and functions keep, by where they are."""
+    found: dict[str, float] = {}
+    for path, value in reachable(trainer, "trainer"):
+        if isinstance(value, Binding):
+            parts = {path: value.get()}
+        elif isinstance(value, types.CellType):
+            parts = dict(_children(path, value))
+        elif any(filter(_is_users_class, type(value).__mro__)):
+            parts = {f"{path}.{name}": part for name, part in (own_attributes(value) or {}).items()}
+        else:
+            continue
+        found |= {key: part for key, part in parts.items() if type(part) in (int, float)}
+    return found

@@ -50,6 +50,8 @@ def detect(seen: Observation) -> Task:
     known: dict[str, Any] = {"tokens": seen.tokens, "mask": _mask_of(batch, seen.tokens)}
     if {"start_positions", "end_positions"} <= batch.keys() and scores is not None:
         return kinds.Span(**known, targets="start_positions") if scores.ndim == 3 else Task(**known)
+    if {"completion_mask", "label"} <= batch.keys():
+        return kinds.Ratings(**known, answers="completion_mask")
     name = next((name for name in seen.target_names if name in batch), None)
     if name is None:
         paired = seen.tokens and batch[seen.tokens].shape[:-1] == (2 * seen.row_count,)

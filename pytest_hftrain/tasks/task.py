@@ -34,6 +34,8 @@ class Task:
     """The column of input ids. Like the next two, it is empty where there is none."""
     mask: str = ""
     targets: str = ""
+    answers: str = ""
+    """In place of targets: the column that marks the tokens of answers which are judged whole."""
     classes: int | None = None
     ignore: int = IGNORE
     shift: int = 0
@@ -223,9 +225,6 @@ class Pairs(Task):
     name = "preference pairs"
     compares_pairs = True
 
-    answers: str = ""
-    """The column that marks the tokens of the answers, where the model writes them."""
-
     def accuracy(self, scores: torch.Tensor, batch: Columns) -> float | None:
         if scores.numel() != len(scores):
             return None
@@ -234,6 +233,13 @@ class Pairs(Task):
 
     def chance_loss(self) -> float:
         return math.log(2)
+
+
+@dataclass(frozen=True)
+class Ratings(Task):
+    """Each answer comes alone, with a `label` that says whether it is good."""
+
+    name = "learning from rated answers"
 
 
 @dataclass(frozen=True)

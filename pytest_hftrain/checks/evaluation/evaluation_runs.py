@@ -35,7 +35,8 @@ _REPAIRS = {
 
 
 @check(
-    needs=["loss_has_grad_fn"], explained_by=["values_sane", "columns_aligned", "rows_have_targets"]
+    needs=["loss_has_grad_fn"],
+    explained_by=["values_sane", "columns_aligned", "rows_have_targets", "weights_update"],
 )
 def evaluation_runs(bench: Bench) -> Finding:
     """Evaluation runs over batches of unequal length, and gives a loss or the metrics.

@@ -7,7 +7,7 @@ from pytest_hftrain.core.words import counted, listed, nearest
 from pytest_hftrain.setup.bench import Bench
 
 
-@check(explained_by=["params_trainable", *RANGES])
+@check(explained_by=["params_trainable", "weights_loaded", *RANGES])
 def adapter_wired(bench: Bench) -> Finding:
     """A PEFT adapter is attached where it was meant to be, and all that is new can learn.
 

@@ -24,7 +24,7 @@ def gradients_reach_params(bench: Bench) -> Finding:
     """
     run = probes.rehearsal.rehearse(bench)
     seen = run.gradients
-    if raised := run.raised_in("backward", "update", "checkpoint"):
+    if raised := run.raised_in("backward"):
         return failed(f"The backward pass raises {raised.kind}.", raised=raised)
     if seen.not_finite:
         raised = probes.cuts.backward_blowup(bench)
@@ -50,20 +50,19 @@ def gradients_reach_params(bench: Bench) -> Finding:
 
 
 def _all_zero(bench: Bench, seen: Gradients) -> Finding:
+    zeros = probes.objective.zero_factors(bench)
     return failed(
         "Every gradient is zero, so no step changes the model.",
         {"losses": listed(f"{loss:.4f}" for loss in seen.losses)},
-        fix="look for a factor of 0 in the loss",
+        fix=f"{listed(zeros)} is 0, and scales the whole loss: set it above 0"
+        if zeros
+        else "look for a factor of 0, or a clamp or ReLU that is never active, in the loss",
     )
 
 
 def _unregistered(seen: Gradients) -> Finding | None:
     strays = [path for path, optimized in seen.strays.items() if not optimized]
-    if inside := [
-        path.replace("._parameters['", ".").replace("._modules['", ".").replace("']", "")
-        for path in strays
-        if path.startswith("model")
-    ]:
+    if inside := [path for path in strays if path.startswith("model")]:
         return failed(
             f"The model uses {counted(len(inside), 'parameter')} that it has not registered, so"
             " they are neither trained nor saved.",

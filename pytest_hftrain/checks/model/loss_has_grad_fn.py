@@ -7,7 +7,7 @@ from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, RANGES, check
 from pytest_hftrain.checks.model.cuts import cut_finding
 from pytest_hftrain.core.finding import CannotJudge, Finding, Raised, failed, passed, place
-from pytest_hftrain.core.words import listed
+from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.setup.bench import Bench
 
 _SEEN_AS = '"element 0 of tensors does not require grad and does not have a grad_fn"'
@@ -52,9 +52,27 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
             fix="make a part that the forward pass uses trainable",
             seen_as=seen_as,
         )
-    # Later losses follow an update, which is judged by itself.
     if not math.isfinite(seen.losses[0]):
         return _not_finite(bench, seen.losses[0])
+    spoiled = [
+        step for step, loss in zip(seen.steps, seen.losses, strict=True) if not math.isfinite(loss)
+    ]
+    # A loss that follows a spoiled update is the update's fault.
+    if (
+        spoiled
+        and run.updates
+        and not seen.not_finite
+        and min(spoiled) <= (run.weights.spoiled_at or math.inf)
+    ):
+        rows = probes.batches.row_count(run.updates[(spoiled[0] - 1) % len(run.updates)][0])
+        return failed(
+            f"The loss is not finite at step {spoiled[0]}, on a batch of {counted(rows, 'row')},"
+            " which the log would show as 0.0.",
+            fix=(
+                "see that the loss is defined for the last, short batch and for a batch of one"
+                " class"
+            ),
+        )
     return passed(
         f"The first loss is {seen.losses[0]:.4g}, and its graph reaches the parameters.",
         loss=seen.losses[0],

@@ -20,7 +20,8 @@ def params_trainable(bench: Bench) -> Finding:
 
     With nothing trainable the first step raises. With a frozen adapter under a trainable head it
     does not, and the adapter is saved as it was made. The cause is named: `inference_mode`,
-    `prepare_model_for_kbit_training` after `get_peft_model`, or a discarded wrapper.
+    `prepare_model_for_kbit_training` after `get_peft_model`, or a discarded wrapper. It also fails
+    on a freeze that does nothing, such as `module.requires_grad = False`.
     """
     sizes = {name: p.numel() for name, p in bench.trainer.model.named_parameters()}
     names = probes.adapters.trainable_names(bench)
@@ -34,6 +35,12 @@ def params_trainable(bench: Bench) -> Finding:
         and not peft.switched_off
     ):
         headline, fix = _why_frozen(bench, adapters[0])
+    elif vain := probes.adapters.vain_freezes(bench):
+        headline = (
+            f"{vain[0][0]} is not frozen and still trains: `.{vain[0][1]} = False` only sets an"
+            " attribute that torch does not read there."
+        )
+        fix = "call .requires_grad_(False) on it"
     elif trainable:
         return passed(f"{evidence['trainable']} train.", trainable=trainable, total=total)
     elif peft.switched_off:

@@ -12,7 +12,16 @@ if TYPE_CHECKING:
     from pytest_hftrain.probes.overfit import Attempt
 
 
-@check(needs=["gradients_reach_params"], explained_by=[*DATA, "adapter_wired"])
+@check(
+    needs=["gradients_reach_params"],
+    explained_by=[
+        *DATA,
+        "adapter_wired",
+        "loss_rewards_targets",
+        "rows_independent",
+        "evaluation_repeatable",
+    ],
+)
 def overfits_one_batch(bench: Bench) -> Finding:
     """One batch is learned to high accuracy: 95%, or `overfit_accuracy`.
 

@@ -1,0 +1,1 @@
+"""A save, brought forward into the first steps, and what can be done with it."""

@@ -1,0 +1,82 @@
+from __future__ import annotations
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import check
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.words import counted, listed
+from pytest_hftrain.setup import internals
+from pytest_hftrain.setup.bench import Bench
+
+
+@check(
+    needs=["checkpoint_saves"],
+    explained_by=["adapter_wired", "weights_loaded", "gradients_reach_params", "weights_update"],
+)
+def checkpoint_reloads(bench: Bench) -> Finding:
+    """Loaded as a user would, and with its adapter merged, a save gives the trained outputs.
+
+    A transformers model is loaded with its class's `from_pretrained`. An adapter, or the state of a
+    plain module, is loaded into the model as the factory builds it. This finds a head that was
+    replaced unknown to the class, and weights that train beside an adapter and are not saved with
+    it.
+    """
+    run = probes.rehearsal.rehearse(bench)
+    if run.saved.folder is None:
+        run.require_reached("its first save")
+        return skipped("The run saved nothing.")
+    found = probes.reloading.reload(bench)
+    # A save of the user's own may be meant for a loader of their own.
+    is_own = probes.saving.saves_in_its_own_way(bench.trainer, internals.SAVE_METHODS)
+    has_adapter = bool(probes.adapters.peft_facts(bench).active)
+    fix = (
+        "make the change in a subclass's __init__, or in the config, so that from_pretrained builds"
+        " the same model"
+    )
+    if has_adapter:
+        fix = (
+            "name those modules in the adapter's modules_to_save; an adapter's checkpoint holds"
+            " nothing else of the model"
+        )
+    elif "from_pretrained" not in found.way:
+        fix = "keep what is learned in registered parameters or persistent buffers"
+    if found.raised:
+        if is_own:
+            return skipped(
+                "The trainer saves in a way of its own, which the usual loaders do not read."
+            )
+        return failed(
+            f"The saved checkpoint does not load back: {found.way} raises {found.raised.kind}.",
+            fix=fix,
+            raised=found.raised,
+        )
+    tolerance = max(found.rounding, 1e-4)
+    if found.lost or (found.change or 0) > tolerance:
+        evidence = {"not restored": listed(found.lost, 3)} if found.lost else {}
+        evidence |= {"newly initialized": listed(found.random, 3)} if found.random else {}
+        evidence |= {"outputs": f"differ by {found.change:.2%}"} if found.change else {}
+        what = (
+            f"loses {counted(len(found.lost), 'trained weight')}"
+            if found.lost
+            else "gives other outputs than the trained model"
+        )
+        return failed(
+            f"Reloaded with {found.way}, the saved checkpoint {what}.",
+            evidence,
+            fix=fix,
+            mild=is_own,
+        )
+    if (found.merged_change or 0) > max(tolerance, 2e-4):
+        return failed(
+            "With its adapter merged, the model's outputs differ from the trained ones by"
+            f" {found.merged_change:.2%}.",
+            fix=(
+                "an adapter on tied weights is merged into both: untie the embeddings and the"
+                " output layer, or adapt neither"
+            ),
+            mild=True,
+        )
+    compared = "weights" if found.change is None else "weights and outputs"
+    return passed(
+        f"{found.way} gives the trained {compared}"
+        + (", also with the adapter merged." if found.merged_change is not None else ".")
+    )

@@ -1,0 +1,90 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import check
+from pytest_hftrain.core.finding import Finding, Raised, failed, passed, skipped
+from pytest_hftrain.core.words import counted, listed, size
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.saving import Saved
+
+_SUSPECT_BYTES = 500e9
+
+
+@check(needs=["loss_has_grad_fn"], explained_by=["evaluation_runs"])
+def checkpoint_saves(bench: Bench) -> Finding:
+    """A checkpoint can be saved after a log and an evaluation.
+
+    The first save comes hours in, and ends the run on a tensor or an array in the log, on weights
+    that safetensors refuses, or on a callback. The result says how much disk the run's checkpoints
+    take, and warns above 500 GB. Where the run saves none, `save_model` is tried.
+    """
+    run = probes.rehearsal.rehearse(bench)
+    saved = run.saved
+    if raised := run.raised_in("checkpoint"):
+        return _raised(saved, raised)
+    if saved.folder is None:
+        run.require_reached("its first save")
+        return skipped("The run was stopped before it saved.")
+    total = saved.byte_count * saved.kept
+    measured: dict[str, Any] = {
+        "bytes": saved.byte_count,
+        "checkpoints": saved.kept,
+        "total_bytes": total,
+    }
+    headline = (
+        f"A checkpoint takes {size(saved.byte_count)}, and the run leaves"
+        f" {counted(saved.kept, 'checkpoint')}: {size(total)}."
+    )
+    if total > _SUSPECT_BYTES and saved.kept > 3:
+        return failed(
+            f"The checkpoints may fill the disk. {headline}",
+            fix="set save_total_limit, or save less often",
+            mild=True,
+            **measured,
+        )
+    return passed(
+        (
+            headline
+            if saved.is_checkpoint
+            else f"The run saves no checkpoint; save_model writes {size(saved.byte_count)}."
+        ),
+        None,
+        **measured,
+    )
+
+
+def _raised(saved: Saved, raised: Raised) -> Finding:
+    save = "The first checkpoint" if saved.is_checkpoint else "save_model"
+    headline, fix, evidence = f"{save} raises {raised.kind}.", "", {}
+    if saved.unserializable and "JSON" in raised.text:
+        key, kind = saved.unserializable
+        headline = (
+            f"{save} fails: the log holds {key!r} as a {kind}, which is not JSON serializable."
+        )
+        fix = (
+            "log and return plain numbers: float(value) or .item(), and one key for each entry of"
+            " an array"
+        )
+    elif saved.scattered and "contiguous" in raised.text:
+        headline = f"{save} fails: safetensors refuses a weight that is not contiguous."
+        evidence, fix = (
+            {"weights": listed(saved.scattered, 3)},
+            "call .contiguous() on the tensor that the weight is made from",
+        )
+    elif "share" in raised.text and "tensors" in raised.text:
+        headline = f"{save} fails: safetensors refuses weights that share memory."
+        fix = (
+            "declare them in _tied_weights_keys of a PreTrainedModel, or keep one reference and use"
+            " it in both places"
+        )
+    elif "GenerationConfig" in raised.text or "generation config" in raised.text:
+        headline = f"{save} fails: the model's generation config is not valid."
+        fix = "set do_sample=True, or unset the sampling options"
+    elif saved.folder:
+        headline = f"After the checkpoint is written, the run raises {raised.kind}."
+    # Whoever turned saving off may save in a way of their own.
+    return failed(headline, evidence, fix=fix, raised=raised, mild=not saved.is_checkpoint)

@@ -1,0 +1,87 @@
+from __future__ import annotations
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import check
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.words import counted, listed
+from pytest_hftrain.setup import internals
+from pytest_hftrain.setup.bench import Bench
+
+_LOSS_GAP, _WEIGHT_GAP = 1e-4, 0.02
+
+
+@check(
+    needs=["checkpoint_saves", "weights_update"],
+    explained_by=[
+        "checkpoint_reloads",
+        "adapter_wired",
+        "optimizer_covers_params",
+        "schedule_fits_run",
+        "evaluation_repeatable",
+    ],
+)
+def resume_matches(bench: Bench) -> Finding:
+    """Given the same batches, a resumed run equals an unbroken one.
+
+    State that no checkpoint holds, such as a step counter in a plain attribute, starts again after
+    a pre-emption, and nothing says so. Both runs get the same batches and random numbers. A
+    difference counts only if it is well above that between two unbroken runs.
+    """
+    run = probes.rehearsal.rehearse(bench)
+    if (
+        run.saved.folder is None
+        or not run.saved.is_checkpoint
+        or bench.trainer.args.save_only_model
+    ):
+        run.require_reached("its first save")
+        return skipped("The run saves no checkpoint to resume from.")
+    if run.steps <= run.saved.step:
+        return skipped(f"The run has {counted(run.steps, 'step')}, so none follows the checkpoint.")
+    found = probes.resuming.resumed(bench)
+    if found.raised:
+        is_libraries = internals.RESTORES_RANDOM_STATE in found.raised.functions
+        fix = (
+            "this transformers cannot read its own random state under this torch: upgrade it"
+            if is_libraries
+            else ""
+        )
+        return failed(
+            f"Resuming from a checkpoint raises {found.raised.kind}.",
+            fix=fix,
+            raised=found.raised,
+            mild=is_libraries,
+        )
+    if found.loss_gap <= _LOSS_GAP and found.weight_gap <= _WEIGHT_GAP:
+        return passed(
+            f"Resumed at step {run.saved.step}, the next"
+            f" {counted(run.steps - run.saved.step, 'step')} are the same."
+        )
+    noise = probes.resuming.repeated(bench)
+    if noise.raised or (
+        found.loss_gap <= max(5 * noise.loss_gap, _LOSS_GAP)
+        and found.weight_gap <= max(5 * noise.weight_gap, _WEIGHT_GAP)
+    ):
+        return skipped(
+            "Two unbroken runs differ about as much as a resumed one does, so they cannot be"
+            " compared."
+        )
+    evidence = {
+        title: listed(f"{loss:.5g}" for loss in losses)
+        for title, losses in zip(("unbroken losses", "resumed losses"), found.losses, strict=True)
+    }
+    evidence |= {"weights": f"differ by {found.weight_gap:.0%} of their change since the save"}
+    forgotten = [
+        f"{path} was {was:g} and is {now:g}" for path, (was, now) in found.forgotten.items()
+    ]
+    evidence |= {"not restored": listed(forgotten, 3)} if forgotten else {}
+    return failed(
+        "A run that is resumed from a checkpoint departs from an uninterrupted one"
+        + (": state that no checkpoint holds starts again." if forgotten else "."),
+        evidence,
+        fix=(
+            "derive it from trainer.state.global_step, or keep it in a buffer of the model or in"
+            " the optimizer's or scheduler's state_dict"
+        ),
+        # Other random numbers, or rollouts made anew, are a different run and no worse one.
+        mild=not run.updates or (found.has_own_generator and not forgotten),
+    )

@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import check
+from pytest_hftrain.checks.evidence import worst
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.words import among, size
+from pytest_hftrain.setup.bench import Bench
+
+# Joining the batches takes twice as much for a moment.
+_TOO_MUCH, _SUSPECT = 8e9, 2e9
+
+
+@check(needs=["evaluation_runs"])
+def evaluation_fits(bench: Bench) -> Finding:
+    """What evaluation gathers is of sane size, and generation is as long as the references.
+
+    With `compute_metrics`, every output of every row is kept. For a language model that is a whole
+    vocabulary for each token. The size over the whole split is projected: it fails above 8 GB and
+    warns above 2 GB. Generation that stops short of the references caps every metric.
+    """
+    if not probes.evaluation.evaluation_splits(bench):
+        return skipped("The trainer has no eval_dataset.")
+    if probes.rehearsal.rehearse(bench).evaluation is None:
+        return skipped("The evaluation could not be run on a few rows.")
+    hoards = probes.gathering.hoards(bench)
+    findings = [
+        failed(
+            "Evaluation keeps all the model's outputs for compute_metrics,"
+            f" {size(hoard.byte_count)} for {hoard.split.name}, and runs out of memory as it goes.",
+            {"logits": " x ".join(f"{count:,}" for count in hoard.shape)},
+            fix=(
+                "pass preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1), or"
+                " set batch_eval_metrics"
+            ),
+            seen_as='"CUDA out of memory" during evaluation',
+            mild=hoard.byte_count < _TOO_MUCH,
+            bytes=hoard.byte_count,
+        )
+        for hoard in hoards
+        if hoard.byte_count > _SUSPECT
+    ]
+    findings += [
+        failed(
+            f"Generation stops at {found.tokens} tokens, {found.setting}, and"
+            f" {len(found.longer) / found.examined:.0%} of the references are longer: predictions"
+            " are truncated, and the metrics too low.",
+            {found.split.name: among(found.longer, found.examined)},
+            fix=f"Seq2SeqTrainingArguments(generation_max_length={found.longest + 1})",
+            mild=len(found.longer) < 0.3 * found.examined,
+        )
+        for found in probes.gathering.allowances(bench)
+        if len(found.longer) > 0.1 * found.examined
+    ]
+    most = max((hoard.byte_count for hoard in hoards), default=0)
+    return worst(findings) or passed(
+        f"A whole evaluation gathers about {size(most)} of predictions.", bytes=most
+    )

@@ -1,0 +1,107 @@
+from __future__ import annotations
+
+import dataclasses
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import check
+from pytest_hftrain.checks.evidence import worst
+from pytest_hftrain.core.finding import Finding, failed, passed, place, skipped, warned
+from pytest_hftrain.core.words import listed
+from pytest_hftrain.setup.bench import Bench
+
+
+@check(needs=["loss_has_grad_fn"], explained_by=["evaluation_runs"])
+def evaluation_repeatable(bench: Bench) -> Finding:
+    """Evaluating twice gives the same, and training mode comes back afterwards.
+
+    Dropout that ignores evaluation mode gives the same input another prediction every time, also
+    once the model is deployed. A metric that is never reset mixes all evaluations. Noise that may
+    be meant, such as sampling or augmented evaluation rows, is a warning.
+    """
+    run = probes.rehearsal.rehearse(bench)
+    repeat = probes.repeats.repeat(bench) if run.updates else None
+    findings = [_mode(run.calls.dropping), _stateful_metrics(bench), _random_rows(bench)]
+    if repeat and repeat.change:
+        is_dropout = "dropout" in repeat.operation
+        evidence = {"effect": f"the outputs differ by {repeat.change:.2%}"} | place(repeat.frames)
+        cause, fix = (
+            (
+                f"{repeat.operation or 'something'} draws random numbers"
+                if repeat.operation
+                else "the model changes as it is evaluated"
+            ),
+            "do that only if self.training",
+        )
+        if repeat.in_training_mode:
+            cause, fix = (
+                f"{repeat.in_training_mode} stays in training mode, with its dropout on",
+                (
+                    "do not call train() in the forward pass or the loss, and let eval() reach"
+                    " every layer"
+                ),
+            )
+        elif is_dropout:
+            cause, fix = (
+                "dropout is active in evaluation",
+                "use a registered nn.Dropout, or F.dropout(x, p, training=self.training)",
+            )
+        elif repeat.generates and repeat.operation == "multinomial":
+            cause, fix = (
+                "generation samples",
+                "do_sample=False in the generation config, for metrics that can be compared",
+            )
+        finding = failed(
+            f"The same input gets different predictions in two evaluations: {cause}.",
+            evidence,
+            fix=fix,
+            mild=not is_dropout and not repeat.in_training_mode,
+        )
+        findings.insert(0, dataclasses.replace(finding, frames=repeat.frames))
+    if first := worst(findings):
+        return first
+    return (
+        passed("One batch gives the same twice.")
+        if repeat
+        else skipped("The prediction step gives nothing that could be compared.")
+    )
+
+
+def _mode(dropping: dict[int, bool]) -> Finding | None:
+    if not dropping or all(dropping.values()):
+        return None
+    first = min(step for step, is_on in dropping.items() if not is_on)
+    if first == 1:  # some turn dropout off on purpose
+        return None
+    return failed(
+        f"The model stays in evaluation mode from step {first}, so dropout is off for the rest of"
+        " the run.",
+        fix="call model.train() at the start of training_step, as the Trainer's own does",
+    )
+
+
+def _stateful_metrics(bench: Bench) -> Finding | None:
+    if not (changed := probes.metrics.remembered(bench)):
+        return None
+    return failed(
+        f"compute_metrics gives another {listed(changed)} for the same predictions after an"
+        " evaluation in between: it accumulates state.",
+        fix="reset the metric, or empty its lists, after each evaluation",
+    )
+
+
+def _random_rows(bench: Bench) -> Finding | None:
+    task = probes.trace.task(bench)
+    if task.predicts_tokens or not task.targets:  # there the masks are the targets
+        return None
+    for split in probes.evaluation.evaluation_splits(bench):
+        rows = [found.row for found in probes.examples.by_size(bench, split)[-split.batch_size :]]
+        if probes.preservation.is_random(bench, split, rows):
+            return warned(
+                f"The {split.name} rows differ from one reading to the next: a random augmentation"
+                " is applied to them too.",
+                fix=(
+                    "give the evaluation data a transform and a collator of its own, without"
+                    " augmentation"
+                ),
+            )
+    return None

@@ -1,0 +1,185 @@
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import DATA, check
+from pytest_hftrain.checks.evidence import worst
+from pytest_hftrain.core.finding import Finding, failed, passed, place, skipped, warned
+from pytest_hftrain.core.words import counted, listed
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.objective import Objective
+    from pytest_hftrain.probes.rollouts import Rewards
+
+_MISFED = {
+    "softmax": (
+        (
+            "The scores go through a softmax and then cross-entropy, which applies a second:"
+            " confident mistakes get almost no gradient."
+        ),
+        "give the loss raw logits, and take the softmax only for predictions",
+    ),
+    "sigmoid": (
+        (
+            "The scores go through a sigmoid before a loss that expects logits, so it can never get"
+            " near zero."
+        ),
+        "give the loss raw logits, and take the sigmoid only for predictions",
+    ),
+    "relu": (
+        (
+            "The scores go through a ReLU before the loss, so a class whose score is negative gets"
+            " no gradient."
+        ),
+        "end the head with the linear layer",
+    ),
+    "not_log": (
+        "nll_loss is given scores that are not log-probabilities, so the loss is no likelihood.",
+        "use cross_entropy on the logits, or log_softmax before nll_loss",
+    ),
+}
+
+
+@check(needs=["loss_has_grad_fn"], explained_by=[*DATA, "gradients_reach_params"])
+def loss_rewards_targets(bench: Bench) -> Finding:
+    """The loss starts near chance or better, is least at the right answer, and pairs rows rightly.
+
+    The model's scores are replaced with perfect ones, and the real loss is taken against the right
+    targets, wrong ones and shuffled ones. That finds a missing minus sign, and shapes that
+    broadcast. Where the loss is fused or compares pairs, its gradient must point the way that the
+    targets do. A preference loss must start from a reference equal to the model, and rollouts need
+    rewards that differ.
+    """
+    if (rewards := probes.rehearsal.rehearse(bench).rewards) is not None:
+        return _rollouts(rewards)
+    found = probes.objective.objective(bench)
+    measured = {
+        name: value
+        for name, value in vars(found).items()
+        if value is not None and name != "rounding"
+    }
+    if finding := worst(
+        [_misfed(bench), _direction(found), _reference(found), _start(bench, found)]
+    ):
+        return dataclasses.replace(finding, measured=measured)
+    if found.right is not None and found.wrong is not None and found.wrong > found.right:
+        return passed(
+            f"Perfect scores lose {found.right:.3g} on the right targets and {found.wrong:.3g} on"
+            " wrong ones.",
+            **measured,
+        )
+    if found.alignment is not None and found.alignment > 0:
+        return passed("The loss's gradient points towards the targets.", **measured)
+    return skipped(
+        f"The loss was not seen to depend on known targets, in {probes.trace.task(bench).name}."
+    )
+
+
+def _misfed(bench: Bench) -> Finding | None:
+    if not (misfed := probes.trace.trace(bench).misfed):
+        return None
+    kind, frames = misfed
+    headline, fix = _MISFED[kind]
+    return dataclasses.replace(
+        failed(headline, place(frames), fix=fix, mild=kind == "relu"), frames=frames
+    )
+
+
+def _direction(found: Objective) -> Finding | None:
+    negate = (
+        "look at the sign: a log-likelihood, a similarity or a reward must be negated to be"
+        " minimized"
+    )
+    if found.alignment is not None and found.alignment < -0.2:
+        return failed(
+            "The loss's gradient points away from the targets: training makes the right answers"
+            " less likely.",
+            {"cosine": f"{found.alignment:.2f}"},
+            fix=negate,
+        )
+    if (
+        found.right is None
+        or found.wrong is None
+        or math.isclose(found.right, found.wrong, rel_tol=1e-6)
+    ):
+        return None
+    evidence = {
+        "right answers": f"loss {found.right:.4g}",
+        "wrong answers": f"loss {found.wrong:.4g}",
+    }
+    if found.wrong < found.right:
+        return failed(
+            "The loss is lower for wrong answers than for right ones, so the model learns to avoid"
+            " the target.",
+            evidence,
+            fix=negate,
+        )
+    if found.shuffled is not None and math.isclose(
+        found.shuffled, found.right, rel_tol=1e-5, abs_tol=1e-7
+    ):
+        return failed(
+            "The loss is the same when the rows' targets are swapped: it compares every prediction"
+            " with every target, as when shapes (batch, 1) and (batch,) broadcast.",
+            {"own targets": f"loss {found.right:.4g}", "swapped": f"loss {found.shuffled:.4g}"},
+            fix="give predictions and targets the same shape, with squeeze(-1) or view(-1)",
+        )
+    return None
+
+
+def _reference(found: Objective) -> Finding | None:
+    if found.reference_gap is None or found.reference_gap < max(found.rounding, 1e-3):
+        return None
+    return warned(
+        "The reference model and the policy differ before the first step, by"
+        f" {found.reference_gap:.3g} nats a token, so training is anchored to another model than it"
+        " starts from.",
+        fix=(
+            "make the reference a copy of the starting policy, with the same adapter merged in;"
+            " ref_model=None does that"
+        ),
+    )
+
+
+def _start(bench: Bench, found: Objective) -> Finding | None:
+    task = probes.trace.task(bench)
+    chance = task.chance_loss()
+    if found.start is not None and chance and found.start > 3 * chance + 2:
+        return warned(
+            f"The model starts at a cross-entropy of {found.start:.3g}, far worse than the"
+            f" {chance:.3g} of guessing.",
+            fix="initialize the new head with small weights, and look at any factor on the logits",
+        )
+    if task.measure == "explained variance":
+        rows = probes.sequences.sampled(bench, probes.splits.train_split(bench))
+        usual = sorted(abs(float(tokens.labels.flat[0])) for tokens in rows)[len(rows) // 2]
+        first = probes.rehearsal.rehearse(bench).gradients.losses[0]
+        if usual > 1000 and first > 500:
+            return warned(
+                f"The targets are about {usual:,.0f} and the model's outputs start near 0, too far"
+                f" for fine-tuning to go: the first loss is {first:.3g}.",
+                fix="standardize the targets, or take their logarithm",
+            )
+    return None
+
+
+def _rollouts(rewards: Rewards) -> Finding:
+    if not rewards.groups:
+        return skipped("The trainer's rewards could not be observed.")
+    if rewards.tied < rewards.groups:
+        return passed(
+            f"Rewards differ within {rewards.groups - rewards.tied} of"
+            f" {counted(rewards.groups, 'group')} of completions."
+        )
+    return warned(
+        f"In all {counted(rewards.groups, 'group')} every completion got the same reward, so the"
+        " advantages and the gradient are zero.",
+        {"rewards": listed(f"{value:g}" for value in sorted(rewards.values))},
+        fix=(
+            "see whether the reward function reads the completions in the form that it gets them,"
+            " and whether the model can earn any reward yet"
+        ),
+    )

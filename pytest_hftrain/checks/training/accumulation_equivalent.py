@@ -1,0 +1,101 @@
+from __future__ import annotations
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import DATA, check
+from pytest_hftrain.checks.evidence import worst
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
+from pytest_hftrain.setup.bench import Bench
+
+# These divide by the gradient's own size, so that a constant factor drops out.
+_SCALE_FREE = ("Adam", "Adafactor", "Adagrad", "RMS", "Lion", "Lamb", "Muon", "AdEMAMix")
+
+
+@check(
+    needs=["gradients_reach_params"],
+    explained_by=[*DATA, "loss_rewards_targets", "rows_independent"],
+)
+def accumulation_equivalent(bench: Bench) -> Finding:
+    """Accumulated and whole batches give the same gradient, and so does activation checkpointing.
+
+    The Trainer divides the loss by the accumulation steps unless it believes that the model has
+    done so. Where it is wrong, the gradient is off by that factor. Under Adam this changes only the
+    clipping and the logged loss, and is a warning; under SGD it multiplies the learning rate.
+    """
+    run = probes.rehearsal.rehearse(bench)
+    if not run.updates:
+        return skipped("The trainer generates its own batches.")
+    steps = bench.trainer.args.gradient_accumulation_steps
+    scale = probes.accumulation.scale(bench) if steps > 1 else None
+    recomputed = probes.accumulation.checkpointing(bench)
+    findings = []
+    if recomputed and recomputed.apart > max(5 * recomputed.rounding, 0.01):
+        findings.append(
+            failed(
+                f"With activation checkpointing the gradient is {recomputed.apart:.0%} off the one"
+                " without: the layers do not compute the same when they are run again.",
+                fix=(
+                    "keep preserve_rng_state on, and change no state in a checkpointed layer's"
+                    " forward"
+                ),
+            )
+        )
+    if scale and not 0.7 < scale.ratio < 1.5:
+        findings.append(_scaled(bench, steps, scale.ratio, run.weights.optimizer))
+    elif (
+        scale
+        and (unequal := probes.accumulation.weighting(bench))
+        and unequal.apart > max(unequal.rounding, 0.2)
+    ):
+        findings.append(
+            warned(
+                "Under gradient accumulation each micro-batch counts alike, however many tokens it"
+                f" has: the gradient is {unequal.apart:.0%} off that of the whole batch.",
+                fix="sum the loss over the tokens, and divide by num_items_in_batch",
+            )
+        )
+    compared = [
+        name for name, found in (("accumulation", scale), ("checkpointing", recomputed)) if found
+    ]
+    if not compared:
+        return skipped(
+            "No gradients could be compared."
+            if steps > 1
+            else "Neither accumulation nor checkpointing is on."
+        )
+    return worst(findings) or passed(
+        f"The gradient is the same with and without {' and '.join(compared)}."
+    )
+
+
+def _scaled(bench: Bench, steps: int, ratio: float, optimizer: str) -> Finding:
+    trainer = bench.trainer
+    if ratio < 1:
+        cause, fix = (
+            "too small: the loss is divided by them twice",
+            "do not divide by gradient_accumulation_steps yourself; the Trainer does",
+        )
+    elif getattr(trainer, "compute_loss_func", None):
+        cause, fix = (
+            "too large: compute_loss_func ignores num_items_in_batch",
+            "sum the loss and divide by num_items_in_batch",
+        )
+    else:
+        cause = (
+            "too large: the Trainer counts on the loss being divided by num_items_in_batch, and it"
+            " is not"
+        )
+        fix = (
+            "set trainer.model_accepts_loss_kwargs = False; or sum the loss and divide by"
+            " num_items_in_batch"
+        )
+    return failed(
+        f"With gradient_accumulation_steps={steps}, the loss and the gradients are {steps} times"
+        f" {cause}.",
+        {
+            "measured": f"{ratio:.2f} times the whole batch's gradient, with 2 steps",
+            "optimizer": optimizer,
+        },
+        fix=fix,
+        mild=any(name in optimizer for name in _SCALE_FREE),
+        ratio=ratio,
+    )

@@ -1,0 +1,138 @@
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import check
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.words import counted
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.schedule import Schedule
+
+_DEAD = 0.005
+"""A rate below this share of the peak changes nothing any more."""
+_LENGTHS = ("num_training_steps", "T_max", "total_steps")
+
+
+@check(needs=["loss_has_grad_fn"], explained_by=["optimizer_covers_params"])
+def schedule_fits_run(bench: Bench) -> Finding:
+    """Over the planned run the learning rate reaches its peak, and does not die early.
+
+    The real scheduler is played through every planned step. A warm-up that outlasts the run leaves
+    the model barely trained, and a schedule that is sized for one epoch, or counted in epochs,
+    wastes the others.
+    """
+    found = probes.schedule.schedule(bench)
+    sizing = (
+        f"make it for the run's {found.planned:,} optimizer steps; the Trainer steps it after each,"
+        " not after each epoch"
+    )
+    evidence = {
+        "run": counted(found.planned, "step"),
+        "scheduler": " ".join([found.name, *(f"{k}={v:,}" for k, v in found.declared.items())]),
+    }
+    if found.drives_another_optimizer:
+        return failed(
+            "The scheduler drives another optimizer than the one that trains, so the learning rate"
+            " never follows it.",
+            evidence,
+            fix="pass both, made together: optimizers=(optimizer, scheduler)",
+        )
+    if found.raised and found.steps:
+        return failed(
+            f"The scheduler raises after step {found.steps[-1] + 1:,} of {found.planned:,}.",
+            evidence,
+            fix=sizing,
+            raised=found.raised,
+        )
+    if found.follows_a_metric or not found.rates:
+        return skipped(
+            "The rate follows a metric, or the optimizer chooses it, so it cannot be foreseen."
+        )
+    peak = max(found.rates)
+    if peak <= 0:
+        return failed(
+            "The learning rate is 0 throughout the run.",
+            evidence,
+            fix="set learning_rate above 0, and the warm-up below the run's length",
+        )
+    if found.steps[-1] < 0.99 * (found.planned - 1):
+        return skipped(
+            f"Only the first {found.steps[-1]:,} of {found.planned:,} steps could be played in"
+            " time."
+        )
+    run = probes.rehearsal.rehearse(bench)
+    if (run.weights.scheduler_steps or 0) >= 2 * run.steps > 0:
+        return failed(
+            "The scheduler is stepped twice for each optimizer step, so it ends half-way through"
+            " the run.",
+            evidence,
+            fix="leave scheduler.step() to the Trainer",
+        )
+    return (
+        _never_peaks(found, evidence)
+        or _ends_early(found, evidence, sizing)
+        or passed(
+            f"The rate peaks at {peak:.3g} at step {found.steps[found.rates.index(peak)]:,} of"
+            f" {found.planned:,}, and ends at {found.rates[-1]:.3g}.",
+            peak=peak,
+            steps=found.planned,
+        )
+    )
+
+
+def _never_peaks(found: Schedule, evidence: dict[str, str]) -> Finding | None:
+    peak = max(found.rates)
+    if found.planned < 4 or found.rates.index(peak) < 0.9 * (len(found.rates) - 1):
+        return None
+    share = peak / found.base if found.base else 1
+    return failed(
+        f"The warm-up lasts the whole run: the learning rate gets to {peak:.3g}"
+        + (
+            f", {share:.1%} of the configured {found.base:g}."
+            if share < 0.99
+            else " only at its end."
+        ),
+        evidence,
+        fix=(
+            f"shorten the warm-up to about {max(found.planned // 10, 1):,} steps, with warmup_steps"
+        ),
+        mild=share > 0.6,
+        peak=peak,
+    )
+
+
+def _ends_early(found: Schedule, evidence: dict[str, str], sizing: str) -> Finding | None:
+    peak = max(found.rates)
+    after = found.rates[found.rates.index(peak) :]
+    dead = len(list(itertools.takewhile(lambda rate: rate < _DEAD * peak, reversed(after))))
+    if dead > 0.15 * len(found.rates) and dead > 1:
+        share = dead / len(found.rates)
+        return failed(
+            "The schedule brings the learning rate to"
+            f" {'zero' if after[-1] == 0 else 'almost zero'} at step {found.steps[-dead]:,} of"
+            f" {found.planned:,}, so the last {share:.0%} of the run change nothing.",
+            evidence,
+            fix=sizing,
+            mild=share < 0.3,
+        )
+    length = next((found.declared[name] for name in _LENGTHS if name in found.declared), None)
+    if length and length < 0.75 * found.planned and min(after) < _DEAD * peak:
+        return failed(
+            f"The schedule ends at step {length:,} of {found.planned:,}: the learning rate falls to"
+            " zero, and then climbs again.",
+            evidence,
+            fix=sizing,
+        )
+    if length and length > 1.9 * found.planned and after[-1] < peak:
+        return failed(
+            f"The schedule is made for {length:,} steps and the run has {found.planned:,}, so the"
+            f" learning rate ends at {after[-1] / peak:.0%} of its peak.",
+            evidence,
+            fix=sizing,
+            mild=True,
+        )
+    return None

@@ -1,0 +1,125 @@
+from __future__ import annotations
+
+import math
+import statistics
+from typing import TYPE_CHECKING
+
+from pytest_hftrain import probes
+from pytest_hftrain.checks import DATA, check
+from pytest_hftrain.checks.evidence import worst
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
+from pytest_hftrain.core.words import counted, listed
+from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.updates import WeightFacts
+
+
+@check(
+    needs=["gradients_reach_params"],
+    explained_by=[*DATA, "optimizer_covers_params", "schedule_fits_run", "loss_rewards_targets"],
+)
+def weights_update(bench: Bench) -> Finding:
+    """Updates are finite, survive rounding, and spare frozen weights.
+
+    One step of the real optimizer is taken at the schedule's peak rate. In 16-bit weights most of a
+    small update rounds away, and Adam divides by zero in float16. It warns where a few steps at
+    that rate make the loss diverge. Whatever the optimizer, a callback or the log raises is
+    reported here.
+    """
+    run = probes.rehearsal.rehearse(bench)
+    seen = run.weights
+    if raised := run.raised_in("update"):
+        hook = next(
+            (name for name in raised.functions if name.startswith("on_") or name == "log"), None
+        )
+        where = f"In {hook}, the run" if hook else "The optimizer's step"
+        return failed(
+            f"{where} raises {raised.kind}, after {counted(run.steps, 'step')}.", raised=raised
+        )
+    if seen.not_finite:
+        is_half = "float16" in seen.dtypes.values()
+        return failed(
+            "A step of the optimizer makes weights NaN or infinite"
+            + (": they are float16, in which Adam's epsilon rounds to zero." if is_half else "."),
+            {"weights": listed(seen.not_finite, 3)},
+            fix=(
+                "keep the trained weights in float32, and ask for fp16=True or bf16=True"
+                if is_half
+                else "lower the learning rate, and keep the optimizer's eps above 0"
+            ),
+        )
+    if seen.frozen_but_moved:
+        return failed(
+            "The optimizer changes weights that are frozen: they still have a gradient from"
+            " before.",
+            {"weights": listed(seen.frozen_but_moved, 3)},
+            fix="set their .grad to None when you freeze them, or leave them out of the optimizer",
+        )
+    if not seen.moved:
+        run.require_reached("its second update")
+        return skipped(
+            "No weight that the optimizer holds had a clear gradient at the step that was watched."
+        )
+    share = sum(seen.moved[name] * seen.sizes[name] for name in seen.moved) / sum(
+        seen.sizes.values()
+    )
+    return worst([_stuck(seen), _diverges(bench)]) or passed(
+        f"A step changes {share:.0%} of the entries that have a gradient.", changed=share
+    )
+
+
+def _stuck(seen: WeightFacts) -> Finding | None:
+    coarse = [name for name in seen.moved if seen.dtypes[name] in ("bfloat16", "float16")]
+    rate = max(filter(None, seen.rates.values()), default=0)
+    if coarse and sum(seen.sizes[name] for name in coarse) > sum(seen.sizes.values()) / 2 and rate:
+        share = sum(seen.moved[name] * seen.sizes[name] for name in coarse) / sum(
+            seen.sizes[name] for name in coarse
+        )
+        if share < 0.7:
+            return failed(
+                f"The weights are {seen.dtypes[coarse[0]]}, and at a learning rate of {rate:g} the"
+                f" update of {1 - share:.0%} of them is lost to rounding.",
+                fix=(
+                    "load the weights in float32 and train with bf16=True, which keeps them so; or"
+                    " use an adapter, or an optimizer with stochastic rounding"
+                ),
+                mild=share > 0.35,
+                changed=share,
+            )
+    still = [name for name, share in seen.moved.items() if not share]
+    if len(still) == len(seen.moved):
+        return failed(
+            f"A step of {seen.optimizer} at a learning rate of {rate:g} changes no weight.",
+            fix=(
+                "raise the learning rate; in an optimizer of your own, see that step() writes to"
+                " the parameters"
+            ),
+        )
+    if at_zero := [name for name in still if seen.rates[name] == 0]:
+        return warned(
+            f"{counted(len(at_zero), 'parameter')} have a learning rate of 0, and never change.",
+            {"parameters": listed(at_zero, 3)},
+            fix=(
+                "give their group a rate; if they are meant to stay, requires_grad_(False) saves"
+                " the work"
+            ),
+        )
+    return None
+
+
+def _diverges(bench: Bench) -> Finding | None:
+    losses = probes.divergence.losses_at_peak(bench)
+    if len(losses) < 2:
+        return None
+    late = statistics.median(losses[len(losses) // 2 :]) if math.isfinite(losses[-1]) else math.inf
+    if late <= 1.5 * max(abs(losses[0]), probes.trace.task(bench).chance_loss() or 0):
+        return None
+    return warned(
+        f"The loss diverges at the peak learning rate of {max(probes.schedule.peaks(bench)):g}.",
+        {"one batch, step by step": listed((f"{loss:.3g}" for loss in losses), 8)},
+        fix=(
+            "lower learning_rate; 1e-5 to 1e-4 is usual for tuning all weights, and up to 1e-3 for"
+            " an adapter"
+        ),
+    )

@@ -1,0 +1,217 @@
+"""Gives `compute_metrics` predictions of our own making: perfect, barely right, and wrong."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.probes import rehearsal, text, trace
+from pytest_hftrain.probes.evaluation import MetricCall, duplicate
+from pytest_hftrain.probes.objective import as_the_model_gives
+from pytest_hftrain.probes.ragged import Array
+from pytest_hftrain.setup.bench import Bench, probe, seeded
+from pytest_hftrain.tasks.task import IGNORE, MultiLabel, Regression, Span, Task, Transcription
+
+Scores = dict[str, float]
+_SURE = 12.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    perfect: Scores
+    wrong: Scores
+    reads_labels: bool
+    """False where it has references of its own, which our few rows need not line up with."""
+    threshold: float | None = None
+    """For several labels a row: the logit above which one counts as predicted."""
+
+
+def _first_call(bench: Bench) -> MetricCall | None:
+    seen, arguments = rehearsal.rehearse(bench).evaluation, bench.trainer.args
+    if (
+        seen is None
+        or not seen.calls
+        or arguments.batch_eval_metrics
+        or seen.calls[0].result is None
+    ):
+        return None
+    return seen.calls[0] if seen.calls[0].prediction is not None else None
+
+
+def _numbers(result: Any) -> Scores:
+    values = {
+        name: value.item() if getattr(value, "ndim", 1) == 0 else value
+        for name, value in result.items()
+    }
+    return {name: float(value) for name, value in values.items() if isinstance(value, numbers.Real)}
+
+
+class _Maker:
+    """Makes predictions in the form that the evaluation gathered its own."""
+
+    def __init__(self, bench: Bench, call: MetricCall) -> None:
+        self.task, self.gathered = trace.task(bench), call.prediction.predictions
+        self._squashing = trace.trace(bench).squashing
+        self._generates = getattr(bench.trainer.args, "predict_with_generate", False)
+        self._pad = getattr(text.tokenizer(bench), "pad_token_id", None) or 0
+        self._start = getattr(
+            getattr(bench.trainer.model, "config", None), "decoder_start_token_id", None
+        )
+        self._is_reduced = bench.trainer.preprocess_logits_for_metrics is not None
+
+    def forms(self, labels: Any, margin: float = _SURE) -> list[Any]:
+        """Return each form that perfect predictions of `labels` may have; none if it is unknown."""
+        task, first = (
+            self.task,
+            self.gathered[0] if isinstance(self.gathered, tuple) else self.gathered,
+        )
+        if not isinstance(first, np.ndarray) or isinstance(task, Transcription):
+            return []
+        if isinstance(task, Span):
+            if not isinstance(labels, tuple) or not isinstance(self.gathered, tuple):
+                return []
+            batch = dict(zip(task.target_columns, map(torch.tensor, labels), strict=False))
+            made = task.perfect(torch.zeros(len(first), 2, first.shape[-1]), batch, margin)
+            return [(made[:, 0].numpy(), made[:, 1].numpy(), *self.gathered[2:])]
+        if not isinstance(labels, np.ndarray):
+            return []
+        if self._generates and first.dtype.kind == "i":
+            said = np.where(labels == IGNORE, self._pad, labels)
+            started = np.pad(said, ((0, 0), (1, 0)), constant_values=self._start or 0)
+            return [] if task.per_token else [said, started[:, : said.shape[1]], started]
+        is_ids = (
+            first.dtype.kind == "i"
+            and task.picks_class
+            and first.shape[: labels.ndim] == labels.shape
+        )
+        if not is_ids and (
+            first.dtype.kind != "f" or (self._is_reduced and first.shape[-1] != task.classes)
+        ):
+            return []
+        batch = {task.targets: torch.tensor(labels)}
+        if is_ids:
+            made = task.aligned(torch.zeros(*first.shape, 1).expand(*first.shape, 2), batch).clamp(
+                min=0
+            )
+            # The reduction may have done the shift itself.
+            candidates = [made.numpy(), labels.clip(0)] if task.shift else [made.numpy()]
+        else:
+            scores = task.perfect(torch.zeros(first.shape), batch, margin)
+            candidates = (
+                [] if scores is None else [as_the_model_gives(scores, self._squashing).numpy()]
+            )
+            if self._is_reduced and scores is not None and not isinstance(task, Regression):
+                candidates.append(
+                    as_the_model_gives(scores, "softmax" if task.picks_class else "sigmoid").numpy()
+                )
+        rest = self.gathered[1:] if isinstance(self.gathered, tuple) else None
+        return [made if rest is None else (made, *rest) for made in candidates]
+
+    def spoiled(self, labels: Any) -> Any:
+        if isinstance(labels, tuple):
+            return tuple(map(self.spoiled, labels))
+        if isinstance(self.task, Regression):
+            return 2 * labels.mean() - labels + 3 * (labels.std() or 1)
+        if isinstance(self.task, MultiLabel):
+            return np.where(labels >= 0, 1 - labels, labels)
+        if labels.dtype.kind == "f" and labels.ndim > 1:
+            return np.roll(labels, 1, -1)
+        is_real = (labels >= 0) & ((labels != self._pad) | (not self.task.predicts_tokens))
+        return np.where(is_real, (labels + 1) % (self.task.classes or max(labels.max(), 2)), labels)
+
+
+def _scoring(bench: Bench, trainer: Any, call: MetricCall) -> Callable[..., Scores | None]:
+    def score(predictions: Any, **changes: Any) -> Scores | None:
+        given = duplicate(call.prediction, predictions=predictions, **changes)
+        with seeded():
+            result = bench.attempt(
+                lambda: _numbers(trainer.compute_metrics(given, **call.keywords))
+            )
+        return None if isinstance(result, Raised) else result
+
+    return score
+
+
+@probe("giving compute_metrics perfect and wrong predictions")
+def trial(bench: Bench) -> list[Trial]:
+    """Return one trial for each form that perfect predictions may have."""
+    if (call := _first_call(bench)) is None or trace.task(bench).name == Task.name:
+        return []
+    maker, labels = _Maker(bench, call), call.prediction.label_ids
+    rights = bench.attempt(
+        lambda: list(zip(maker.forms(labels), maker.forms(maker.spoiled(labels)), strict=True))
+    )
+    trials = []
+    for right, wrong in [] if isinstance(rights, Raised) else rights:
+        results = []
+        for predictions, changes in (
+            (right, {}),
+            (wrong, {}),
+            (right, {"label_ids": maker.spoiled(labels)}),
+        ):
+            with bench.borrowed() as trainer:  # a metric may keep state
+                results.append(_scoring(bench, trainer, call)(predictions, **changes))
+        if results[0] is not None and results[1] is not None:
+            with bench.borrowed() as trainer:
+                threshold = (
+                    _threshold(maker, labels, _scoring(bench, trainer, call))
+                    if trace.trace(bench).squashing == ""
+                    else None
+                )
+            trials.append(Trial(results[0], results[1], results[2] != results[0], threshold))
+    return trials
+
+
+def _threshold(maker: _Maker, labels: Array, score: Callable[..., Scores | None]) -> float | None:
+    """Bisect for the least logit at which right answers still all count."""
+    if not isinstance(maker.task, MultiLabel) or not (labels > 0.5).any():
+        return None
+    sure = maker.forms(labels)[0]
+    if not isinstance(sure, np.ndarray):
+        return None
+
+    def at(logit: float) -> Scores:
+        return score(np.where(sure > 0, logit, sure)) or {}
+
+    best, none = at(_SURE), at(-_SURE / 2)
+    stepped = [
+        name
+        for name in best
+        if best[name] == at(_SURE / 2).get(name) != none.get(name) and math.isfinite(best[name])
+    ]
+    if not stepped:
+        return None
+    low, high = -_SURE / 2, _SURE / 2
+    while high - low > 1e-4:
+        middle = (low + high) / 2
+        low, high = (
+            (low, middle) if at(middle).get(stepped[0]) == best[stepped[0]] else (middle, high)
+        )
+    return high
+
+
+@probe("calling compute_metrics again")
+def remembered(bench: Bench) -> list[str]:
+    """Return the metrics that come out otherwise for the same predictions, after other ones."""
+    if (call := _first_call(bench)) is None or trace.task(bench).name == Task.name:
+        return []
+    maker, labels = _Maker(bench, call), call.prediction.label_ids
+    forms = bench.attempt(lambda: [maker.forms(labels)[0], maker.forms(maker.spoiled(labels))[0]])
+    if isinstance(forms, Raised):
+        return []
+    with bench.borrowed() as trainer:
+        score = _scoring(bench, trainer, call)
+        first, again, _, last = (score(forms[index]) or {} for index in (0, 0, 1, 0))
+    steady = [name for name in first if first[name] == again.get(name) and "best" not in name]
+    return [
+        name
+        for name in steady
+        if name in last and not math.isclose(first[name], last[name], rel_tol=1e-6)
+    ]

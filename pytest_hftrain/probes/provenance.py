@@ -1,0 +1,103 @@
+"""Where the model's weights came from."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel
+
+from pytest_hftrain.probes import adapters
+from pytest_hftrain.setup.bench import Bench, probe
+from pytest_hftrain.setup.loads import Load, StateLoad, fingerprint
+
+
+@dataclass(frozen=True)
+class Provenance:
+    load: Load
+    source: str
+    kind: str
+    is_stock: bool
+    prefix: str
+    tensors: int
+    missing: list[str]
+    missing_from_backbone: list[str]
+    overwritten: list[str]
+    """Matrices that no longer resemble what was loaded."""
+    matrices: int
+
+
+@probe("comparing the weights with what was loaded")
+def provenance(bench: Bench) -> list[Provenance]:
+    found = []
+    for load in bench.sandbox.loads.within(bench.trainer.model):
+        model = load.model()
+        assert model is not None
+        prefix = model.base_model_prefix if model.base_model is not model else ""
+        missing = sorted(load.missing & load.parameters)
+        # Checkpoints of masked language models have no pooler.
+        inner = [name for name in missing if name.startswith(prefix) and "pooler" not in name]
+        is_stock = type(model).__module__.startswith("transformers.")
+        inner = inner if prefix or is_stock or len(missing) == len(load.parameters) else []
+        alive = {
+            name: (p, before)
+            for name, (ref, before) in load.fingerprints.items()
+            if (p := ref()) is not None
+        }
+        overwritten = [
+            name for name, (p, before) in alive.items() if _is_unrelated(fingerprint(p), before)
+        ]
+        source = bench.sandbox.as_users(load.source)
+        found.append(
+            Provenance(
+                load,
+                source,
+                type(model).__name__,
+                is_stock,
+                model.base_model_prefix,
+                len(load.parameters),
+                missing,
+                inner,
+                overwritten,
+                len(alive),
+            )
+        )
+    return found
+
+
+def _is_unrelated(now: torch.Tensor, before: torch.Tensor) -> bool:
+    """Casting, merging an adapter and further tuning all leave a matrix close to what it was."""
+    return (
+        now.shape == before.shape
+        and bool(before.norm() > 0)
+        and float(torch.cosine_similarity(now, before, 0)) < 0.5
+    )
+
+
+def state_loads(bench: Bench) -> list[StateLoad]:
+    parts = {id(module) for module in bench.trainer.model.modules()}
+    return [load for load in bench.sandbox.loads.states if id(load.module()) in parts]
+
+
+def config_without_weights(bench: Bench) -> str | None:
+    """Return the checkpoint whose config alone was used."""
+    model, loads = bench.trainer.model, bench.sandbox.loads
+    if loads.within(model) or state_loads(bench):
+        return None
+    for module in model.modules():
+        source = module.config.name_or_path if isinstance(module, PreTrainedModel) else ""
+        has_weights = not os.path.isdir(source) or any(
+            n.endswith((".safetensors", ".bin")) for n in os.listdir(source)
+        )
+        if source and has_weights and not os.path.isfile(source):
+            return bench.sandbox.as_users(source)
+    return None
+
+
+def frozen_share(bench: Bench) -> float:
+    trainable = adapters.trainable_names(bench)
+    sizes = {name: p.numel() for name, p in bench.trainer.model.named_parameters()}
+    return 1 - sum(size for name, size in sizes.items() if name in trainable) / max(
+        sum(sizes.values()), 1
+    )

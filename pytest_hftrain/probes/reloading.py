@@ -1,0 +1,116 @@
+"""Loads the rehearsal's checkpoint as a user would, and compares it with what was trained."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.probes import adapters, calls, rehearsal
+from pytest_hftrain.probes.independence import difference, precision
+from pytest_hftrain.probes.updates import excerpt
+from pytest_hftrain.setup import internals
+from pytest_hftrain.setup.bench import Bench, probe
+
+
+@dataclass
+class Reload:
+    way: str = ""
+    lost: list[str] = field(default_factory=list)
+    """Trained weights that did not come back."""
+    random: list[str] = field(default_factory=list)
+    """Weights of the reloaded model that the checkpoint did not supply."""
+    change: float | None = None
+    merged_change: float | None = None
+    rounding: float = 0.0
+    raised: Raised | None = None
+
+
+@probe("loading the checkpoint back")
+def reload(bench: Bench) -> Reload:
+    run, found = rehearsal.rehearse(bench), Reload()
+    has_adapter = bool(adapters.peft_facts(bench).active)
+    noted = len(bench.sandbox.loads.models), len(bench.sandbox.loads.states)
+    with bench.borrowed() as trainer:
+        found.rounding = precision(trainer)
+        found.raised = bench.attempt(functools.partial(_reload, trainer, run, has_adapter, found))
+    del bench.sandbox.loads.models[noted[0] :], bench.sandbox.loads.states[noted[1] :]
+    return found
+
+
+def _reload(trainer: Any, run: rehearsal.Rehearsal, has_adapter: bool, found: Reload) -> None:
+    saved, model = run.saved, None
+    if isinstance(trainer.model, PreTrainedModel) and not has_adapter:
+        model = _from_pretrained(trainer, str(saved.folder), found)
+    if model is None:
+        # The trainer was rewound, so this is the model as the factory builds it.
+        found.way = (
+            "load_adapter on the base model" if has_adapter else "load_state_dict on a new model"
+        )
+        internals.load_weights(trainer, str(saved.folder))
+        model = trainer.model
+    back = dict(model.named_parameters(remove_duplicate=False))
+    trained = [name for name in saved.weights if name in run.gradients.nonzero]
+    found.lost = [
+        n
+        for n in trained
+        if n not in back or not _same(excerpt(back[n]), torch.from_numpy(saved.weights[n]))
+    ]
+    if saved.outputs is None:
+        return
+    found.change = _change(trainer, model, run)
+    if has_adapter and _merge(model):
+        found.merged_change = _change(trainer, model, run)
+
+
+def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.shape == other.shape and torch.allclose(
+        one, other, rtol=1e-6, atol=0, equal_nan=True
+    )
+
+
+def _change(trainer: Any, model: Any, run: rehearsal.Rehearsal) -> float:
+    trained, given = run.saved.outputs, calls.outputs(trainer, model, run.calls)
+    assert trained is not None
+    return difference(trained, given) if given is not None and given.shape == trained.shape else 1.0
+
+
+def _from_pretrained(trainer: Any, folder: str, found: Reload) -> Any:
+    """Return None for a class whose constructor needs more than its config."""
+    original = trainer.model
+    if internals.needs_more_than_a_config(type(original)):
+        return None
+    found.way = f"{type(original).__name__}.from_pretrained"
+    dtypes = {name: p.dtype for name, p in original.named_parameters()}
+    options = internals.loading_options(
+        original, torch.float32 if len(set(dtypes.values())) > 1 else original.dtype
+    )
+    model, info = type(original).from_pretrained(folder, output_loading_info=True, **options)
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(dtypes.get(name, parameter.dtype))
+    found.random = sorted(set(info["missing_keys"]) & dict(model.named_parameters()).keys())
+    return model.to(original.device)
+
+
+def _merge(model: Any) -> bool:
+    """Merging into quantized weights rounds them anew, by design; a learned prompt cannot merge."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    weights = {id(p): p for layer in layers for p in layer.get_base_layer().parameters()}
+    if not layers or not all(
+        p.is_floating_point() and type(p) is torch.nn.Parameter for p in weights.values()
+    ):
+        return False
+    for parameter in weights.values():  # the rewind puts the originals back
+        parameter.data = parameter.data.clone()
+    try:
+        for layer in layers:
+            layer.merge()
+    except (NotImplementedError, ValueError):
+        return False
+    return True

@@ -1,0 +1,93 @@
+"""Runs the same evaluation twice, and finds the random operation where they differ."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pytest_hftrain.core.finding import Frame, Raised
+from pytest_hftrain.probes import picks
+from pytest_hftrain.probes.batches import columns_of, copied
+from pytest_hftrain.probes.independence import difference, precision
+from pytest_hftrain.probes.live import Live, inside_training
+from pytest_hftrain.setup.bench import Bench, probe, seeded
+
+
+@dataclass(frozen=True)
+class Repeat:
+    change: float
+    operation: str = ""
+    """The first that drew random numbers."""
+    frames: tuple[Frame, ...] = ()
+    in_training_mode: str = ""
+    """A module that was in training mode when it ran."""
+    generates: bool = False
+
+
+class _Draws(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first: tuple[str, traceback.StackSummary] | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        drops = (
+            "dropout" in name
+            and kwargs.get("training", [*args, True, True][2])
+            and kwargs.get("p", [*args, 1][1])
+        )
+        draws = name.startswith(("rand", "bernoulli", "normal", "multinomial", "gumbel", "uniform"))
+        if self.first is None and (drops or draws or kwargs.get("dropout_p")):
+            self.first = (
+                name if drops or draws else f"{name} with dropout",
+                traceback.extract_stack(sys._getframe(1)),
+            )
+        return func(*args, **kwargs)
+
+
+@probe("evaluating one batch twice")
+def repeat(bench: Bench) -> Repeat | None:
+    """Return None where the prediction step gives nothing to compare."""
+    batch = picks.first_batch(bench)
+
+    def run(live: Live) -> Repeat | None:
+        trainer, training = live.trainer, []
+        live.model.eval()
+        for name, module in live.model.named_modules():
+            module.register_forward_pre_hook(
+                lambda m, _, name=name: training.append(name or "the model") if m.training else None
+            )
+        generates = bool(getattr(trainer.args, "predict_with_generate", False))
+        options = {"max_new_tokens": 8} if generates else {}
+
+        def predict(seed: int) -> list[torch.Tensor]:
+            with seeded(seed):
+                result = trainer.prediction_step(live.model, copied(batch), False, **options)
+            return [
+                t.float() for t in columns_of(dict(enumerate(result[:2]))).values() if t.numel()
+            ]
+
+        draws = _Draws()
+        with draws:
+            first = predict(1)
+        pairs = list(zip(first, predict(2), strict=True))
+        if not pairs:
+            return None
+        change = max(difference(a, b) if a.shape == b.shape else 1.0 for a, b in pairs)
+        if not change > (1e-5 if draws.first else precision(live.trainer)):
+            return Repeat(0.0)
+        operation, stack = draws.first or ("", traceback.StackSummary())
+        return Repeat(
+            change, operation, bench.sandbox.frames(stack), "".join(training[:1]), generates
+        )
+
+    found = inside_training(bench, batch, run)
+    return None if isinstance(found, Raised) else found
