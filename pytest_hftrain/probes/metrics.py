@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable
@@ -10,10 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers.trainer_pt_utils import nested_numpify
 
 from pytest_hftrain.core.finding import Raised
 from pytest_hftrain.probes import rehearsal, text, trace
-from pytest_hftrain.probes.evaluation import MetricCall, duplicate
+from pytest_hftrain.probes.evaluation import MetricCall, duplicate, shape_of
 from pytest_hftrain.probes.objective import as_the_model_gives
 from pytest_hftrain.probes.ragged import Array
 from pytest_hftrain.setup.bench import Bench, probe, seeded
@@ -64,7 +66,7 @@ class _Maker:
         self._start = getattr(
             getattr(bench.trainer.model, "config", None), "decoder_start_token_id", None
         )
-        self._is_reduced = bench.trainer.preprocess_logits_for_metrics is not None
+        self._reduce = bench.trainer.preprocess_logits_for_metrics
 
     def forms(self, labels: Any, margin: float = _SURE) -> list[Any]:
         """Return each form that perfect predictions of `labels` may have; none if it is unknown."""
@@ -86,33 +88,30 @@ class _Maker:
             said = np.where(labels == IGNORE, self._pad, labels)
             started = np.pad(said, ((0, 0), (1, 0)), constant_values=self._start or 0)
             return [] if task.per_token else [said, started[:, : said.shape[1]], started]
-        is_ids = (
-            first.dtype.kind == "i"
-            and task.picks_class
-            and first.shape[: labels.ndim] == labels.shape
+        width = (self.task.classes,) if self._reduce and task.classes else first.shape[-1:]
+        shape = (
+            (*labels.shape[: 2 if task.per_token or task.writes_text else 1], *width)
+            if self._reduce
+            else first.shape
         )
-        if not is_ids and (
-            first.dtype.kind != "f" or (self._is_reduced and first.shape[-1] != task.classes)
-        ):
+        scores = task.perfect(torch.zeros(shape), {task.targets: torch.tensor(labels)}, margin)
+        if scores is None:
             return []
-        batch = {task.targets: torch.tensor(labels)}
-        if is_ids:
-            made = task.aligned(torch.zeros(*first.shape, 1).expand(*first.shape, 2), batch).clamp(
-                min=0
-            )
-            # The reduction may have done the shift itself.
-            candidates = [made.numpy(), labels.clip(0)] if task.shift else [made.numpy()]
-        else:
-            scores = task.perfect(torch.zeros(first.shape), batch, margin)
-            candidates = (
-                [] if scores is None else [as_the_model_gives(scores, self._squashing).numpy()]
-            )
-            if self._is_reduced and scores is not None and not isinstance(task, Regression):
-                candidates.append(
-                    as_the_model_gives(scores, "softmax" if task.picks_class else "sigmoid").numpy()
-                )
-        rest = self.gathered[1:] if isinstance(self.gathered, tuple) else None
-        return [made if rest is None else (made, *rest) for made in candidates]
+        made = as_the_model_gives(scores, self._squashing)
+        if self._reduce:
+            return self._reduced(made, torch.tensor(labels))
+        return [
+            (made.numpy(), *self.gathered[1:]) if isinstance(self.gathered, tuple) else made.numpy()
+        ]
+
+    def _reduced(self, scores: torch.Tensor, labels: torch.Tensor) -> list[Any]:
+        """Pass the scores through `preprocess_logits_for_metrics`, which may expect a tuple."""
+        for given in (scores, (scores,)):
+            with contextlib.suppress(Exception):
+                made = nested_numpify(self._reduce(given, labels))
+                if shape_of(made) == shape_of(self.gathered):
+                    return [made]
+        return []
 
     def spoiled(self, labels: Any) -> Any:
         if isinstance(labels, tuple):
@@ -154,7 +153,7 @@ def trial(bench: Bench) -> list[Trial]:
         for predictions, changes in (
             (right, {}),
             (wrong, {}),
-            (right, {"label_ids": maker.spoiled(labels)}),
+            (right, {"label_ids": None}),
         ):
             with bench.borrowed() as trainer:  # a metric may keep state
                 results.append(_scoring(bench, trainer, call)(predictions, **changes))

@@ -192,7 +192,8 @@ def _is_fitted(bench: Bench, task: Task, live: Live, trip: Pass, attempt: Attemp
     accuracy = None if scores is None else task.accuracy(scores.detach(), trip.batch)
     if accuracy is None:
         return attempt.drop >= (_ENOUGH_FOR_ANSWERS if task.answers else _ENOUGH_DROP)
+    has_risen = attempt.accuracy is not None and accuracy > attempt.accuracy
     attempt.accuracy = max(accuracy, attempt.accuracy or 0.0)
     # A few rows can be right by luck, and that shows nothing until the loss has moved too.
-    learned = attempt.steps > 0 and attempt.losses[-1] < attempt.losses[0]
+    learned = has_risen or attempt.losses[-1] < attempt.losses[0]
     return accuracy >= bench.settings.overfit_accuracy and learned

@@ -44,6 +44,8 @@ def reload(bench: Bench) -> Reload:
 
 def _reload(trainer: Any, run: rehearsal.Rehearsal, has_adapter: bool, found: Reload) -> None:
     saved, model = run.saved, None
+    config = getattr(trainer.model, "active_peft_config", None)
+    learns_prompt = getattr(config, "is_prompt_learning", False)
     if isinstance(trainer.model, PreTrainedModel) and not has_adapter:
         model = _from_pretrained(trainer, str(saved.folder), found)
     if model is None:
@@ -51,10 +53,16 @@ def _reload(trainer: Any, run: rehearsal.Rehearsal, has_adapter: bool, found: Re
         found.way = (
             "load_adapter on the base model" if has_adapter else "load_state_dict on a new model"
         )
+        if learns_prompt:  # its encoder is not saved, only the prompt that it gives
+            internals.serve_saved_prompt(trainer.model)
         internals.load_weights(trainer, str(saved.folder))
         model = trainer.model
     back = dict(model.named_parameters(remove_duplicate=False))
-    trained = [name for name in saved.weights if name in run.gradients.nonzero]
+    trained = [
+        name
+        for name in saved.weights
+        if name in run.gradients.nonzero and not (learns_prompt and "prompt_encoder" in name)
+    ]
     found.lost = [
         n
         for n in trained

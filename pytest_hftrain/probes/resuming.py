@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from pytest_hftrain.core.finding import Raised
 from pytest_hftrain.probes import director, rehearsal, rollouts, schedule
 from pytest_hftrain.probes.gradients import GradientWatch
-from pytest_hftrain.probes.updates import UpdateWatch
+from pytest_hftrain.probes.updates import UpdateWatch, differing
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench, probe
 from pytest_hftrain.setup.patches import Patches
@@ -29,6 +29,8 @@ class Replay:
     losses: tuple[list[float], list[float]] = ([], [])
     forgotten: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     """Numbers in the user's objects: what they were at the save, and what after resuming."""
+    unrestored: list[str] = field(default_factory=list)
+    """Trained weights that the resumed run did not begin with."""
     has_own_generator: bool = False
     raised: Raised | None = None
 
@@ -78,6 +80,8 @@ def _replay(bench: Bench, resume: bool) -> Replay:
     if isinstance(outcome, Raised):
         found.raised = outcome
         return found
+    if resume:
+        found.unrestored = differing(run.saved.weights, weights.after_step.get(run.saved.step, {}))
     later = sum(step > run.saved.step for step in run.gradients.steps)
     found.losses = run.gradients.losses[-later:], gradients.losses[-later:]
     found.loss_gap = max(

@@ -33,6 +33,8 @@ class Saved:
     outputs: torch.Tensor | None = None
     state: Mapping[str, Any] = field(default_factory=dict)
     """The numbers that the user's own objects held."""
+    not_loaded_at_end: list[str] = field(default_factory=list)
+    """Weights that `load_best_model_at_end` did not put back."""
     unserializable: tuple[str, str] | None = None
     """A key of the log that JSON cannot hold, and the type of its value."""
     scattered: list[str] = field(default_factory=list)
@@ -53,6 +55,11 @@ class SaveWatch(TrainerCallback):  # type: ignore[misc]
             else min(state.num_train_epochs, state.max_steps)
         )
         self.facts.kept = min(saves, args.save_total_limit or saves)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            now = updates.excerpts(self._trainer.model)
+            self.facts.not_loaded_at_end = updates.differing(self.facts.weights, now)
 
     def save_at_the_end(self) -> None:
         folder = Path(self._trainer.args.output_dir, "final")

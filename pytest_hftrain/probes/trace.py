@@ -122,7 +122,13 @@ def _follow(bench: Bench, batch: Any, row_count: int, result: Trace, live: Live)
     result.heads = wiring.heads(trip.batch, guard.class_losses)
     fed = [table for table in result.tables if table.column and not table.is_shifted]
     words = max(
-        fed, key=lambda table: (table.rows, "decoder" not in str(table.column)), default=None
+        fed,
+        key=lambda table: (
+            table.rows,
+            table.column == "input_ids",
+            "decoder" not in str(table.column),
+        ),
+        default=None,
     )
     tokens = str(words.column) if words else "input_ids" if "input_ids" in trip.batch else ""
     names = [*live.trainer.label_names, "labels", *(head.column for head in result.heads), "label"]

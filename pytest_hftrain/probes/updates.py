@@ -51,6 +51,10 @@ def excerpts(model: Any) -> dict[str, Array]:
     return {name: excerpt(p).numpy().copy() for name, p in trained}
 
 
+def differing(one: Mapping[str, Array], other: Mapping[str, Array]) -> list[str]:
+    return [name for name in one if name in other and not np.array_equal(one[name], other[name])]
+
+
 def inner_optimizer(optimizer: Any) -> Any:
     while hasattr(type(optimizer), "step_was_skipped"):  # accelerate's wrapper
         optimizer = optimizer.optimizer
@@ -71,9 +75,7 @@ class UpdateWatch(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         facts, first = self.facts, next(iter(self.after_step.values()))
         self.after_step[state.global_step] = now = excerpts(self._trainer.model)
-        facts.changed_in_the_run |= {
-            n for n in now.keys() & first.keys() if not np.array_equal(now[n], first[n])
-        }
+        facts.changed_in_the_run.update(differing(now, first))
         facts.not_finite = facts.not_finite or [
             n for n, part in now.items() if not np.isfinite(part).all()
         ]

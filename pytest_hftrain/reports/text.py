@@ -54,6 +54,8 @@ def setup_summary(run: Run, setup: SetupResult) -> Iterator[str]:
     for verdict in verdicts:
         if verdict.finding.outcome is Outcome.ACCEPTED:
             lines.append(("accepted", f"{verdict.check}: {verdict.finding.evidence['accepted']}"))
+        if verdict.finding.outcome is Outcome.SKIPPED and verdict.finding.fix:
+            lines.append(("note", f"{verdict.check}: {verdict.finding.headline}"))
         if verdict.accept_is_stale:
             lines.append(("stale", f"{verdict.check} no longer fails: take it out of `accept`"))
     yield from (printable(f"  {label:<8}  {text}") for label, text in lines)

@@ -57,6 +57,13 @@ def load_weights(trainer: Any, folder: str) -> None:
     trainer._load_from_checkpoint(folder)
 
 
+def serve_saved_prompt(model: Any) -> None:
+    """Make a PEFT prompt encoder the plain table that `PeftModel.from_pretrained` would build."""
+    config = model.active_peft_config
+    config.inference_mode = True
+    model._setup_prompt_encoder(model.active_adapter)
+
+
 def needs_more_than_a_config(kind: type) -> bool:
     parameters = list(inspect.signature(kind).parameters.values())[1:]
     return any(

@@ -93,7 +93,9 @@ def _per_position(
         return kinds.TokenClassification(**known)
     shift = _shift(seen.rewarded, targets)
     if shift or seen.is_causal():
-        return kinds.NextToken(**known, shift=1 if shift is None else shift)
+        return kinds.NextToken(
+            **known, shift=1 if shift is None else max(shift, 0), looks_back=shift == -1
+        )
     return kinds.MaskedTokens(**known)
 
 
@@ -102,13 +104,12 @@ def _shift(rewarded: torch.Tensor | None, targets: torch.Tensor) -> int | None:
         return None
     width = targets.shape[1]
     rewarded = rewarded[:, -width:]
-    matches = [
-        int(
-            ((rewarded[:, : width - shift] == targets[:, shift:]) & (targets[:, shift:] >= 0)).sum()
-        )
-        for shift in range(min(3, width))
-    ]
-    return matches.index(max(matches)) if matches.count(max(matches)) == 1 else None
+    matches = {
+        shift: int(((rewarded.roll(shift, 1) == targets) & (targets >= 0)).sum())
+        for shift in (0, 1, 2, -1)
+    }
+    best, second = sorted(matches, key=lambda shift: -matches[shift])[:2]
+    return best if matches[best] > matches[second] else None
 
 
 def _per_row(

@@ -40,6 +40,8 @@ class Task:
     ignore: int = IGNORE
     shift: int = 0
     """How many places ahead of a score the loss looks for its target."""
+    looks_back: bool = False
+    """Whether it looks one place behind instead, which no sound loss does."""
 
     @property
     def target_columns(self) -> tuple[str, ...]:

@@ -1,3 +1,15 @@
 """Real trainers, sound and faulty. Importing a module registers its setups with the harness."""
 
-from setups import batches, collators, evaluations, gradients, preferences, ranges, rows, tasks  # noqa: F401
+from setups import (  # noqa: F401
+    batches,
+    collators,
+    evaluations,
+    gradients,
+    losses,
+    optimizers,
+    preferences,
+    ranges,
+    rows,
+    tasks,
+    weights,
+)

@@ -2,6 +2,8 @@
 
 import kit
 import numpy as np
+import torch
+import transformers as tf
 from harness import fault, sound
 
 from setups import tasks
@@ -34,7 +36,7 @@ def references_decoded_with_their_padding():
 def decoder_classifier_without_a_pad_id():
     net = kit.model("gpt2", "SequenceClassification", num_labels=3)
     net.config.pad_token_id = None
-    collator = kit.tf.DataCollatorWithPadding(kit.tokenizer())
+    collator = tf.DataCollatorWithPadding(kit.tokenizer())
     return tasks.sequence_classification(
         net=net, per_device_train_batch_size=1, tokenizer=None, collator=collator
     )
@@ -63,3 +65,226 @@ def metric_that_counts_on_every_row():
         return dict(accuracy=float((prediction.predictions.argmax(-1) == labels).mean()))
 
     return tasks.sequence_classification(evaluation=rows, compute_metrics=accuracy)
+
+
+def watching(metrics, watched, **keywords):
+    best = dict(load_best_model_at_end=True, save_strategy="epoch", metric_for_best_model=watched)
+    return tasks.sequence_classification(compute_metrics=metrics, **best | keywords)
+
+
+def missed(prediction):
+    return dict(missed=1 - kit.accuracy(prediction)["accuracy"])
+
+
+@fault("metrics_reward_targets", r"'missed' with greater_is_better=True, but lower")
+def best_model_by_an_error_of_unknown_name():
+    return watching(missed, "missed")
+
+
+@fault("metrics_reward_targets", r"greater_is_better=False, but higher")
+def direction_left_over_from_the_loss():
+    return watching(kit.accuracy, "accuracy", greater_is_better=False)
+
+
+@fault("metrics_reward_targets", r"'loss' with greater_is_better=True")
+def highest_loss_is_best():
+    return watching(None, "loss", greater_is_better=True)
+
+
+@sound("metrics_reward_targets", "evaluation_fits", "evaluation_repeatable", "resume_matches")
+def negated_error_with_early_stopping():
+    def metrics(prediction):
+        return dict(neg_error=-missed(prediction)["missed"])
+
+    return watching(metrics, "neg_error", callbacks=[tf.EarlyStoppingCallback(3)])
+
+
+@fault("evaluation_runs", r"metric_for_best_model is 'acuracy'.*'accuracy'")
+def watched_metric_misspelt():
+    return watching(kit.accuracy, "acuracy")
+
+
+def thresholded(decide):
+    def metrics(prediction):
+        said, wanted = decide(prediction.predictions), prediction.label_ids > 0.5
+        return dict(
+            f1=float(2 * (said & wanted).sum() / (said.sum() + wanted.sum())),
+            accuracy=float((said == wanted).mean()),
+        )
+
+    return tasks.multi_label(evaluation=tasks.multi_label_rows(12, 1), compute_metrics=metrics)
+
+
+def sigmoid(values):
+    return 1 / (1 + np.exp(-values))
+
+
+@fault("metrics_reward_targets", r"threshold of 0.3 to raw logits")
+def tuned_threshold_on_logits():
+    return thresholded(lambda logits: logits >= 0.3)
+
+
+@fault("metrics_reward_targets", r"Perfect predictions get accuracy")
+def sigmoid_taken_twice_in_the_metric():
+    return thresholded(lambda logits: sigmoid(sigmoid(logits)) > 0.5)
+
+
+@sound("metrics_reward_targets")
+def tuned_threshold_on_probabilities():
+    return thresholded(lambda logits: sigmoid(logits) > 0.62)
+
+
+def token_accuracy(shift, masked=True):
+    def metrics(prediction):
+        said, wanted = prediction.predictions, prediction.label_ids
+        said, wanted = (said[:, :-1], wanted[:, 1:]) if shift else (said, wanted)
+        return dict(accuracy=float((said == wanted)[(wanted != -100) | (not masked)].mean()))
+
+    reduce = dict(preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1))
+    return kit.language_model(evaluation=kit.answers(9, 1), compute_metrics=metrics, **reduce)
+
+
+@fault("metrics_reward_targets", r"Perfect predictions get accuracy = 0")
+def token_accuracy_without_the_shift():
+    return token_accuracy(shift=False)
+
+
+@fault("metrics_reward_targets", r"Perfect predictions get accuracy = 0\.\d+")
+def token_accuracy_counts_the_masked_labels():
+    return token_accuracy(shift=True, masked=False)
+
+
+@sound("metrics_reward_targets", "evaluation_fits")
+def token_accuracy_on_reduced_logits():
+    return token_accuracy(shift=True)
+
+
+def many_answers(count):
+    rows = kit.table(kit.answers(50, 1))
+    return rows.select(np.arange(count) % 50)
+
+
+@fault("evaluation_fits", r"\d+\.\d GB for eval.*preprocess_logits_for_metrics")
+def logits_offloaded_but_still_kept():
+    return kit.language_model(
+        evaluation=many_answers(600_000),
+        compute_metrics=lambda p: dict(rows=1),
+        eval_accumulation_steps=4,
+    )
+
+
+@fault("evaluation_fits", r"\d+\.\d GB for eval")
+def reduction_that_keeps_the_vocabulary():
+    keep = dict(preprocess_logits_for_metrics=lambda logits, labels: logits.log_softmax(-1))
+    return kit.language_model(
+        evaluation=many_answers(600_000), compute_metrics=lambda p: dict(rows=1), **keep
+    )
+
+
+@sound("evaluation_fits")
+def large_evaluation_of_the_loss_alone():
+    return kit.language_model(evaluation=many_answers(600_000))
+
+
+@fault("evaluation_fits", r"Generation stops at 3 tokens.*generation_max_length=6")
+def generation_shorter_than_the_references():
+    return tasks.seq2seq(generation_max_length=3)
+
+
+@fault("evaluation_runs", r"turn off .*output_attentions")
+def attentions_reach_the_metric():
+    net = kit.model(
+        "bert",
+        "SequenceClassification",
+        num_labels=3,
+        output_attentions=True,
+        attn_implementation="eager",
+    )
+    return tasks.sequence_classification(net=net)
+
+
+@fault("evaluation_runs", r"a tuple of all the model's outputs")
+def encoder_states_reach_the_metric():
+    return tasks.seq2seq(predict_with_generate=False, compute_metrics=kit.accuracy)
+
+
+@sound("evaluation_runs", "metrics_reward_targets")
+def metric_takes_the_first_output():
+    net = kit.model("bert", "SequenceClassification", num_labels=3, output_hidden_states=True)
+    return tasks.sequence_classification(
+        net=net,
+        compute_metrics=lambda p: kit.accuracy(tf.EvalPrediction(p.predictions[0], p.label_ids)),
+    )
+
+
+def dropping(drop):
+    class Dropping(tasks.BagOfWords):
+        def features(self, *inputs):
+            return drop(self, super().features(*inputs))
+
+    return tasks.sequence_classification(net=Dropping())
+
+
+@fault("evaluation_repeatable", r"dropout is active in evaluation.*evaluations\.py")
+def dropout_layer_made_in_the_forward_pass():
+    return dropping(lambda net, hidden: torch.nn.Dropout(0.3)(hidden))
+
+
+@fault("evaluation_repeatable", r"stays in training mode")
+def loss_turns_training_mode_on():
+    def loss(trainer, model, inputs):
+        outputs = model.train()(**inputs)
+        return outputs.loss, outputs
+
+    return tasks.sequence_classification(kind=kit.with_loss(loss))
+
+
+@sound("evaluation_repeatable")
+def functional_dropout_that_follows_the_mode():
+    return dropping(lambda net, hidden: torch.nn.functional.dropout(hidden, 0.3, net.training))
+
+
+@fault("evaluation_repeatable", r"accumulates state")
+def metric_is_never_reset():
+    hits = []
+
+    def running(prediction):
+        hits.extend(prediction.predictions.argmax(-1) == prediction.label_ids)
+        return dict(accuracy=float(np.mean(hits)))
+
+    return tasks.sequence_classification(compute_metrics=running)
+
+
+@fault("evaluation_repeatable", r"stays in evaluation mode from step 4")
+def own_step_never_turns_training_mode_on():
+    class OwnStep(tf.Trainer):
+        def training_step(self, model, inputs, *args):
+            loss = self.compute_loss(model, inputs)
+            loss.backward()
+            return loss.detach()
+
+    return tasks.sequence_classification(
+        kind=OwnStep, net=kit.model("bert", "SequenceClassification", num_labels=3).train()
+    )
+
+
+@fault("loss_has_grad_fn", r"config\.pad_token_id")
+def decoder_classifier_without_a_pad_id_in_training():
+    net = kit.model("llama", "SequenceClassification", num_labels=3)
+    net.config.pad_token_id = None
+    return kit.classifier(
+        net=net, tokenizer=None, collator=tf.DataCollatorWithPadding(kit.tokenizer())
+    )
+
+
+@sound("evaluation_runs", "rows_independent", "tokenizer_matches_model")
+def decoder_classifier_with_its_pad_id():
+    return tasks.sequence_classification(family="llama")
+
+
+@fault("evaluation_runs", r"trips over the -100")
+def class_names_looked_up_for_masked_tags():
+    def metrics(prediction):
+        return dict(names=len({kit.CLASSES[tag] for row in prediction.label_ids for tag in row}))
+
+    return tasks.token_classification(evaluation=tasks.tagged_rows(8, 1), compute_metrics=metrics)

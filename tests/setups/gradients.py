@@ -66,7 +66,7 @@ def new_head_left_frozen():
     return kit.classifier(net=tasks.lora(net, task_type=None, target_modules=["query"]))
 
 
-def _with_new_tokens(**config):
+def with_new_tokens(**config):
     tokenizer, net = kit.tokenizer(), kit.model("llama", "CausalLM")
     tokenizer.add_tokens(["<yes>", "<no>"])
     net.resize_token_embeddings(len(tokenizer))
@@ -79,12 +79,12 @@ def _with_new_tokens(**config):
 
 @fault("adapter_wired", r"cannot tell apart.*'<yes>'")
 def new_tokens_stay_frozen():
-    return _with_new_tokens()
+    return with_new_tokens()
 
 
 @sound("adapter_wired")
 def new_tokens_train():
-    return _with_new_tokens(modules_to_save=["embed_tokens", "lm_head"])
+    return with_new_tokens(modules_to_save=["embed_tokens", "lm_head"])
 
 
 def _spoiled(spoil):

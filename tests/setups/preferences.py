@@ -1,10 +1,13 @@
 """TRL's trainers."""
 
 import kit
+import peft
 from harness import fault, sound
 
+from setups import weights
+
 TRL = ("trl>=1.0",)
-TRAINS = ("loss_has_grad_fn", "gradients_reach_params")
+TRAINS = weights.RUNS
 
 
 def build(name, rows, net=None, trainer_options=(), **settings):
@@ -57,3 +60,69 @@ def half_of_the_pairs_alike():
 @sound(*TRAINS, "rows_have_targets", "overfits_one_batch", needs=TRL)
 def reward_model():
     return build("Reward", pairs(), kit.model("llama", "SequenceClassification", num_labels=1))
+
+
+def tuned_reference():
+    net = kit.model("llama", "CausalLM")
+    net.lm_head.weight.data *= 3
+    return net
+
+
+@fault("loss_rewards_targets", r"reference model and the policy differ", "warned", needs=TRL)
+def reference_from_another_checkpoint():
+    return direct_preferences(trainer_options=dict(ref_model=tuned_reference()))
+
+
+@fault("loss_rewards_targets", r"reference model and the policy differ", "warned", needs=TRL)
+def rated_answers_against_the_base_model():
+    return rated_answers(
+        net=tuned_reference(), trainer_options=dict(ref_model=kit.model("llama", "CausalLM"))
+    )
+
+
+@sound(*TRAINS, needs=TRL)
+def reference_is_the_model_without_its_adapter():
+    config = peft.LoraConfig(task_type="CAUSAL_LM")
+    return direct_preferences(
+        trainer_options=dict(peft_config=config, eval_dataset=kit.table(pairs(30)[24:]))
+    )
+
+
+@fault("loss_rewards_targets", r"points away from the targets", needs=TRL)
+def negative_beta():
+    return direct_preferences(beta=-0.1)
+
+
+@sound(*TRAINS, "rows_have_targets", needs=TRL)
+def rated_answers(**settings):
+    rows = [
+        dict(prompt=r["prompt"], completion=r["chosen" if n % 2 else "rejected"], label=bool(n % 2))
+        for n, r in enumerate(pairs())
+    ]
+    return build("KTO", rows, **settings)
+
+
+@fault("gradients_reach_params", r"Every gradient is zero.*beta is 0", needs=TRL)
+def rated_answers_with_a_beta_of_zero():
+    return rated_answers(beta=0.0)
+
+
+def rollouts(reward):
+    rows = [dict(prompt=row["prompt"]) for row in pairs()]
+    return build(
+        "GRPO",
+        rows,
+        trainer_options=dict(reward_funcs=reward),
+        num_generations=2,
+        max_completion_length=6,
+    )
+
+
+@sound(*TRAINS, needs=TRL)
+def rollouts_rewarded_for_length():
+    return rollouts(lambda completions, **_: [float(len(text)) for text in completions])
+
+
+@fault("loss_rewards_targets", r"every completion got the same reward", "warned", needs=TRL)
+def reward_that_nothing_earns():
+    return rollouts(lambda completions, **_: [float("####" in text) for text in completions])

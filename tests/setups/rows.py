@@ -209,7 +209,7 @@ def leak_behind_an_augmentation():
         )
 
     trainer = tasks.images(transform=noisy)
-    trainer.eval_dataset = trainer.train_dataset.select(range(8))
+    trainer.eval_dataset = trainer.train_dataset.select(range(8)).with_transform(tasks.to_pixels)
     return trainer
 
 

@@ -48,7 +48,8 @@ def targets_aligned(bench: Bench) -> Finding:
 
 
 def _next_token(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | None:
-    found, in_loss = probes.alignment.label_offset(rows), probes.trace.task(bench).shift
+    task = probes.trace.task(bench)
+    found, in_loss = probes.alignment.label_offset(rows), -1 if task.looks_back else task.shift
     if found is None:
         return skipped("The labels are not as long as the ids.")
     evidence = probes.quoting.quote(bench, split, found.row)
@@ -74,6 +75,11 @@ def _next_token(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | Non
             "pass labels equal to input_ids, and shift in one place only: the model's own loss"
             " does it"
         )
+    elif total < 0:
+        headline = (
+            "The labels are shifted the wrong way, so the model learns to repeat the token before."
+        )
+        fix = "pass labels equal to input_ids, and compare logits[:, :-1] with labels[:, 1:]"
     else:
         headline = (
             "The labels are not shifted: each position is scored against the token that it was"

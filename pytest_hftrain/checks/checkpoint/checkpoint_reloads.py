@@ -75,6 +75,14 @@ def checkpoint_reloads(bench: Bench) -> Finding:
             ),
             mild=True,
         )
+    if stale := run.saved.not_loaded_at_end:
+        return failed(
+            f"load_best_model_at_end leaves {counted(len(stale), 'weight')} as they were at the"
+            " last step, though the checkpoint has them.",
+            {"not restored": listed(stale, 2)},
+            fix="after training, load trainer.state.best_model_checkpoint with from_pretrained",
+            mild=True,
+        )
     compared = "weights" if found.change is None else "weights and outputs"
     return passed(
         f"{found.way} gives the trained {compared}"

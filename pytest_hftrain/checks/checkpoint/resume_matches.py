@@ -1,8 +1,10 @@
 from __future__ import annotations
 
+import dataclasses
+
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.finding import Finding, Outcome, failed, passed, skipped
 from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench
@@ -11,9 +13,8 @@ _LOSS_GAP, _WEIGHT_GAP = 1e-4, 0.02
 
 
 @check(
-    needs=["checkpoint_saves", "weights_update"],
+    needs=["checkpoint_reloads", "weights_update"],
     explained_by=[
-        "checkpoint_reloads",
         "adapter_wired",
         "optimizer_covers_params",
         "schedule_fits_run",
@@ -26,6 +27,10 @@ def resume_matches(bench: Bench) -> Finding:
     State that no checkpoint holds, such as a step counter in a plain attribute, starts again after
     a pre-emption, and nothing says so. Both runs get the same batches and random numbers. A
     difference counts only if it is well above that between two unbroken runs.
+
+    transformers 5.27 saves ViT and Mixtral weights, among others, under older names that its
+    Trainer does not read back. That fails only with `resume_from_checkpoint` set; otherwise the
+    check skips and the summary says so.
     """
     run = probes.rehearsal.rehearse(bench)
     if (
@@ -51,6 +56,19 @@ def resume_matches(bench: Bench) -> Finding:
             raised=found.raised,
             mild=is_libraries,
         )
+    if found.unrestored:
+        finding = failed(
+            f"Resuming would lose {counted(len(found.unrestored), 'trained weight')}: the installed"
+            " libraries do not read them back from their own checkpoint.",
+            {"not restored": listed(found.unrestored, 2)},
+            fix=(
+                "do not resume this model with these versions, or first load its weights from the"
+                " checkpoint with from_pretrained"
+            ),
+        )
+        # Nothing in the setup is at fault, and it matters only to a run that resumes.
+        resumes = bench.trainer.args.resume_from_checkpoint
+        return finding if resumes else dataclasses.replace(finding, outcome=Outcome.SKIPPED)
     if found.loss_gap <= _LOSS_GAP and found.weight_gap <= _WEIGHT_GAP:
         return passed(
             f"Resumed at step {run.saved.step}, the next"

@@ -106,6 +106,11 @@ def _raised(bench: Bench, seen: Evaluation, raised: Raised) -> Finding:
     fix = ""
     if "no padding token is defined" in raised.text:
         fix = "model.config.pad_token_id = tokenizer.pad_token_id"
+    elif "nested_concat" in raised.functions:
+        fix = (
+            "every output of the model is joined across batches: turn off output_attentions, or"
+            " name the others in config.keys_to_ignore_at_inference"
+        )
     elif "return_outputs" in raised.text or "0-d tensor" in raised.text:
         fix = "compute_loss must return (loss, outputs) when return_outputs is true"
     return failed(f"The first evaluation raises {raised.kind}.", fix=fix, raised=raised)

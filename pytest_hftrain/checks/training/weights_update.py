@@ -31,14 +31,16 @@ def weights_update(bench: Bench) -> Finding:
     seen = run.weights
     if raised := run.raised_in("update"):
         hook = next(
-            (name for name in raised.functions if name.startswith("on_") or name == "log"), None
+            (name for name in raised.functions[::-1] if name.startswith("on_") or name == "log"),
+            None,
         )
         where = f"In {hook}, the run" if hook else "The optimizer's step"
         return failed(
             f"{where} raises {raised.kind}, after {counted(run.steps, 'step')}.", raised=raised
         )
     if seen.not_finite:
-        is_half = "float16" in seen.dtypes.values()
+        kinds = {name: str(p.dtype) for name, p in bench.trainer.model.named_parameters()}
+        is_half = kinds.get(seen.not_finite[0]) == "torch.float16"
         return failed(
             "A step of the optimizer makes weights NaN or infinite"
             + (": they are float16, in which Adam's epsilon rounds to zero." if is_half else "."),
