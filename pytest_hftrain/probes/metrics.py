@@ -153,7 +153,7 @@ def trial(bench: Bench) -> list[Trial]:
         for predictions, changes in (
             (right, {}),
             (wrong, {}),
-            (right, {"label_ids": None}),
+            (right, {"label_ids": np.zeros((0, 0, 0), int)}),
         ):
             with bench.borrowed() as trainer:  # a metric may keep state
                 results.append(_scoring(bench, trainer, call)(predictions, **changes))

@@ -57,7 +57,7 @@ def compare(bench: Bench) -> Comparison | None:
     triples = list(zip(ids[shared].tolist(), *spellings, strict=True))
     differs = np.array([mine != other for _, mine, other in triples], bool)
     commonest = np.argmax(times[shared] * differs) if differs.any() else None
-    embeddings = getattr(load.model(), "get_input_embeddings", lambda: None)()
+    embeddings = bench.attempt(lambda: load.model().get_input_embeddings())  # type: ignore[union-attr]
     is_new = (
         any(ref() is getattr(embeddings, "weight", None) for ref in load.fresh) or not task.tokens
     )

@@ -207,8 +207,8 @@ def counter_in_a_closure():
 
     def count(trainer):
         nonlocal calls
-        calls += 1
-        return calls / 10
+        calls += trainer.model.training
+        return min(calls, 10) / 100
 
     return ramped(count)
 

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, check
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.finding import Finding, Quote, failed, passed, skipped
 from pytest_hftrain.core.words import listed
 from pytest_hftrain.setup.bench import Bench
 
@@ -29,7 +29,7 @@ def tokenizer_matches_model(bench: Bench) -> Finding:
             {
                 "tokenizer": bench.sandbox.as_users(tokenizer.name_or_path),
                 "model": found.source,
-                f"id {token}": f"{mine!r} to the tokenizer, {theirs!r} to the model",
+                f"id {token}": Quote(f"{mine!r} to the tokenizer, {theirs!r} to the model"),
             },
             fix="load the tokenizer from the same checkpoint as the model",
             share=found.share,
