@@ -35,7 +35,7 @@ def truncation(bench: Bench, split: Split) -> Cut | None:
     to cut there, or from answers that do not end, where shorter rows' do.
     """
     task, rows = trace.task(bench), sequences.sampled(bench, split)
-    if not rows:
+    if not rows or getattr(bench.trainer.args, "packing", False):  # packs are full by design
         return None
     seen_cut = bench.sandbox.attrition.truncated
     if task.writes_text and not task.per_token:

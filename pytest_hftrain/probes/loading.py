@@ -45,6 +45,14 @@ def _is_plain_table(bench: Bench, split: Split, example: Example) -> bool:
     return all(name.endswith(("mask", "type_ids", "position_ids")) for name in made)
 
 
+def understates_its_length(bench: Bench, split: Split) -> bool:
+    """Whether a data set with as few rows as an example has keys has more rows, and an end."""
+    if split.is_stream or Stored.of(split.rows) or len(split) > 6:
+        return False
+    beyond, far = (bench.attempt(lambda n=n: split.rows[n]) for n in (len(split), 10**12))  # type: ignore[misc]
+    return not isinstance(beyond, Raised) and isinstance(far, Raised)
+
+
 def oddity(bench: Bench, reading: Reading) -> Oddity | None:
     split = reading.split
     odd = _raw(bench, split, reading.failures[0].row)

@@ -105,7 +105,10 @@ def _compare(task: Task, singles: list[Example], together: Example) -> Change | 
 def _sequences(found: Example, task: Task) -> list[Tokens]:
     """One entry for each row, also where there are no tokens; choices lose their shared label."""
     if task.tokens in found.columns:
-        has_choices = found.columns[task.tokens].ndim > 2
+        ids = found.columns[task.tokens]
+        has_choices = ids.ndim > 2 or len(
+            np.atleast_1d(found.columns.get(task.targets, ids))
+        ) != len(ids)
         return list(sequences_of(found, Task(task.tokens, task.mask) if has_choices else task))
     none = np.zeros(0, np.int64)
     labels = np.atleast_1d(found.columns.get(task.targets, none))

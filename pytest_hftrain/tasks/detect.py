@@ -118,7 +118,12 @@ def _per_row(
     used = " ".join(seen.loss_functions)
     outputs = scores.shape[-1] if scores.ndim == 2 else 1
     if outputs > 1 and targets.numel() == len(targets):
-        return kinds.Classification(**known, classes=outputs)
+        # An ordinal head's outputs are thresholds, of which the loss raises none by its label.
+        picks_label = seen.rewarded is None or torch.equal(
+            seen.rewarded.flatten(), targets.flatten().long()
+        )
+        is_ordinal = "binary_cross_entropy" in used and not picks_label
+        return Task(**known) if is_ordinal else kinds.Classification(**known, classes=outputs)
     if targets.numel() != scores.numel():
         return Task(**known)
     if "binary_cross_entropy" in used:

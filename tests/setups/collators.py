@@ -280,3 +280,33 @@ def one_weight_for_each_class():
 @sound("loader_mixes_rows")
 def one_weight_for_each_row():
     return sampled_with([1.0, 5.0] * 32)
+
+
+@fault("targets_aligned", r"masked as for a masked language model.*mlm=False")
+def causal_model_with_the_default_masking():
+    rows = [dict(kit.tokenizer()(row["text"] + " </s>")) for row in kit.reviews(24)]
+    return kit.language_model(rows, collator=tf.DataCollatorForLanguageModeling(kit.tokenizer()))
+
+
+@sound("collator_preserves_rows", "loss_has_grad_fn")
+def candidates_flattened_for_ranking():
+    def collate(rows):
+        texts = [f"{row['text']} {mood}" for row in rows for mood in (row["mood"], "item")]
+        return dict(
+            kit.tokenizer(wraps=True)(texts, padding=True, return_tensors="pt"),
+            labels=torch.zeros(len(rows), dtype=torch.long),
+        )
+
+    def loss(trainer, model, inputs):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        return torch.nn.functional.cross_entropy(outputs.logits.view(-1, 2), labels), outputs
+
+    net = kit.model("bert", "SequenceClassification", num_labels=1)
+    return kit.classifier(
+        kit.reviews(16),
+        net=net,
+        collator=collate,
+        kind=kit.with_loss(loss),
+        remove_unused_columns=False,
+    )

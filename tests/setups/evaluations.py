@@ -288,3 +288,8 @@ def class_names_looked_up_for_masked_tags():
         return dict(names=len({kit.CLASSES[tag] for row in prediction.label_ids for tag in row}))
 
     return tasks.token_classification(evaluation=tasks.tagged_rows(8, 1), compute_metrics=metrics)
+
+
+@fault("evaluation_runs", r"drops 13 of the 13 rows of eval")
+def evaluation_smaller_than_one_dropped_batch():
+    return tasks.sequence_classification(dataloader_drop_last=True, per_device_eval_batch_size=16)

@@ -145,7 +145,7 @@ def quantized_base_left_unprepared():
     return kit.language_model(net=_reentrant(tasks.lora(net)))
 
 
-@fault("loss_has_grad_fn", r"forward pass raises.*squeezed")
+@fault("loss_has_grad_fn", r"last batch, which has only 1 row.*squeezed")
 def last_batch_of_one_row():
     def squeezed(trainer, model, inputs):
         labels = inputs.pop("labels")

@@ -328,3 +328,26 @@ def reserved_tokens_with_rows_of_zeros():
 @fault("adapter_wired", r"cannot tell apart")
 def input_embeddings_train_but_not_the_output_layer():
     return gradients.with_new_tokens(modules_to_save=["embed_tokens"])
+
+
+@sound("overfits_one_batch", "evaluation_runs")
+def ordinal_head():
+    def ordinal(logits, labels):
+        return F.binary_cross_entropy_with_logits(
+            logits, (labels[:, None] > torch.arange(2)).float()
+        )
+
+    def error(prediction):
+        return dict(
+            mae=float(abs((prediction.predictions > 0).sum(1) - prediction.label_ids).mean())
+        )
+
+    net = kit.model("bert", "SequenceClassification", num_labels=2)
+    return tasks.sequence_classification(net=net, kind=loss_of(ordinal), compute_metrics=error)
+
+
+@fault("rows_have_targets", r"ignore_index=0, which is a real class")
+def pad_id_as_the_ignore_index_of_a_classifier():
+    return kit.classifier(
+        kind=loss_of(lambda logits, labels: F.cross_entropy(logits, labels, ignore_index=0))
+    )

@@ -151,3 +151,12 @@ def callback_reads_a_key_that_training_logs_lack():
             print(logs["eval_loss"])
 
     return kit.classifier(callbacks=[Prints()], logging_steps=20)
+
+
+@fault("schedule_fits_run", r"never gets above 1e-08.*returns a factor")
+def function_returns_the_rate():
+    return scheduled(
+        lambda optimizer: torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda n: 1e-4 * (1 - n / STEPS)
+        )
+    )

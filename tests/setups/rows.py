@@ -333,3 +333,19 @@ def formatted_shuffled_and_filtered():
         .filter(lambda row: row["label"] != 1 or np.sum(row["input_ids"]) % 2)
     )
     return kit.classifier(data.with_format("torch"))
+
+
+@fault("rows_load", r"__len__ says that the train data has 2 rows")
+def length_counts_the_keys():
+    class Rows(torch.utils.data.Dataset):
+        encoded = kit.tokenizer(wraps=True)([row["text"] for row in kit.reviews(24)])
+
+        def __len__(self):
+            return len(self.encoded)
+
+        def __getitem__(self, index):
+            return {name: values[index] for name, values in self.encoded.items()} | dict(
+                label=index % 3
+            )
+
+    return kit.classifier(Rows())

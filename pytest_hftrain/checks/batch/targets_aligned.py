@@ -53,6 +53,14 @@ def _next_token(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | Non
     if found is None:
         return skipped("The labels are not as long as the ids.")
     evidence = probes.quoting.quote(bench, split, found.row)
+    mask = getattr(probes.text.tokenizer(bench), "mask_token_id", None)
+    if found.share < 0.5 and mask is not None and any(mask in tokens.ids for tokens in rows):
+        return failed(
+            "The rows are masked as for a masked language model, and this model predicts the next"
+            " token.",
+            evidence,
+            fix="DataCollatorForLanguageModeling(tokenizer, mlm=False)",
+        )
     if found.share < 0.5:
         return failed(
             "The labels are other tokens than the input_ids, so the model is not taught to continue"

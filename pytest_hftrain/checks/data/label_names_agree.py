@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from pytest_hftrain.probes.splits import Split
 
 
-@check(needs=FED, explained_by=["labels_in_range", "columns_aligned", "values_sane"])
+@check(
+    needs=FED,
+    explained_by=["labels_in_range", "columns_aligned", "values_sane", "rows_have_targets"],
+)
 def label_names_agree(bench: Bench) -> Finding:
     """The splits and `id2label` mean the same by each id, and more than one class occurs.
 

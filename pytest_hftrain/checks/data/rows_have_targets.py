@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from pytest_hftrain.probes.survey import Hits
 
 
-@check(needs=FED, explained_by=["text_survives_encoding", "columns_aligned", "values_sane"])
+@check(
+    needs=FED,
+    explained_by=["text_survives_encoding", "columns_aligned", "values_sane", "targets_aligned"],
+)
 def rows_have_targets(bench: Bench) -> Finding:
     """Each row has something to learn from, and the two sides of a preference pair differ.
 
@@ -58,6 +61,13 @@ def _empty(bench: Bench, hits: Hits) -> Finding | None:
         "look at what masks them; a response marker must be sought as the ids that it has in"
         " context"
     )
+    if task.one_class_per_row and 0 <= task.ignore < (task.classes or 0):
+        return failed(
+            f"The loss has ignore_index={task.ignore}, which is a real class: its rows are never"
+            " learned.",
+            evidence,
+            fix="leave ignore_index at -100",
+        )
     if is_span:
         headline = (
             f"In {hits.share:.0%} of the {hits.split.name} rows the answer span is token 0, which"

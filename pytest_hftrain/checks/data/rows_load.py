@@ -29,6 +29,12 @@ def rows_load(bench: Bench) -> Finding:
             )
         if not len(split) or (split.is_training and probes.splits.yields_no_batch(split)):
             return _empty(split.name, len(split), split.batch_size)
+        if probes.loading.understates_its_length(bench, split):
+            return failed(
+                f"__len__ says that the {split.name} data has {counted(len(split), 'row')}, but"
+                " later rows load too, and are never used.",
+                fix="return the number of examples; len() of a tokenizer's output counts its keys",
+            )
         reading = probes.loading.load(bench, split)
         # Where the collator takes no row at all, the fault is in the collator.
         if reading.failures and (reading.examples or not reading.failures[0].in_collator):

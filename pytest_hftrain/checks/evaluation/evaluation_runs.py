@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
-from pytest_hftrain.core.finding import Finding, Raised, failed, passed, skipped
+from pytest_hftrain.core.finding import Finding, Outcome, Raised, failed, passed, skipped
 from pytest_hftrain.core.words import counted, listed, nearest
 from pytest_hftrain.setup.bench import Bench
 
@@ -47,6 +47,8 @@ def evaluation_runs(bench: Bench) -> Finding:
     """
     if not probes.evaluation.evaluation_splits(bench):
         return skipped("The trainer has no eval_dataset.")
+    if (dropped := _dropped(bench)) and dropped.outcome is Outcome.FAILED:
+        return dropped
     run = probes.rehearsal.rehearse(bench)
     if run.evaluation_needs_all_rows:
         return skipped(
@@ -69,8 +71,10 @@ def evaluation_runs(bench: Bench) -> Finding:
                 {name: f"rows {listed(rows, 8)}" for name, rows in seen.rows.items()},
             )
     evidence = {name: counted(len(rows), "row") for name, rows in seen.rows.items()}
-    return _miscounted(bench, seen) or passed(
-        f"Evaluation gives {listed(results, 6)}.", evidence, metrics=list(results)
+    return (
+        _miscounted(bench, seen)
+        or dropped
+        or passed(f"Evaluation gives {listed(results, 6)}.", evidence, metrics=list(results))
     )
 
 
@@ -172,5 +176,21 @@ def _miscounted(bench: Bench, seen: Evaluation) -> Finding | None:
                     " with the loss first: the Trainer takes outputs[1:], which drops the first row"
                     " of a bare tensor"
                 ),
+            )
+    return None
+
+
+def _dropped(bench: Bench) -> Finding | None:
+    for split in probes.evaluation.evaluation_splits(bench):
+        lost = len(split) % split.batch_size if split.drops_last and split.is_whole else 0
+        if lost > 0.2 * len(split):
+            return failed(
+                f"dataloader_drop_last applies to evaluation too, which drops {lost} of the"
+                f" {counted(len(split), 'row')} of {split.name}.",
+                fix=(
+                    "choose a per_device_eval_batch_size that divides the rows, or"
+                    " dataloader_drop_last=False"
+                ),
+                mild=lost < len(split),
             )
     return None

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, RANGES, check
@@ -9,6 +10,9 @@ from pytest_hftrain.checks.model.cuts import cut_finding
 from pytest_hftrain.core.finding import CannotJudge, Finding, Raised, failed, passed, place
 from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.setup.bench import Bench
+
+if TYPE_CHECKING:
+    from pytest_hftrain.probes.rehearsal import Rehearsal
 
 _SEEN_AS = '"element 0 of tensors does not require grad and does not have a grad_fn"'
 
@@ -34,7 +38,7 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
             raised=run.raised,
         )
     if raised := run.raised_in("start", "forward"):
-        return _raised(bench, raised, run.phase == "start")
+        return _raised(bench, raised, run)
     if not seen.losses:
         raise CannotJudge("The run ended before it computed a loss.")
     if not seen.loss_has_graph or (seen.backward_passes and not seen.reached):
@@ -79,7 +83,8 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
     )
 
 
-def _raised(bench: Bench, raised: Raised, before_first_step: bool) -> Finding:
+def _raised(bench: Bench, raised: Raised, run: Rehearsal) -> Finding:
+    before_first_step = run.phase == "start"
     headline = (
         f"train() raises {raised.kind} before its first step."
         if before_first_step
@@ -92,6 +97,17 @@ def _raised(bench: Bench, raised: Raised, before_first_step: bool) -> Finding:
         fix = "model.config.pad_token_id = tokenizer.pad_token_id"
     elif "did not return a loss" in raised.text:
         fix = "have forward return a loss when it is given labels, or pass compute_loss_func"
+    elif run.steps and run.updates:
+        rows = probes.batches.row_count(run.updates[run.steps % len(run.updates)][0])
+        if rows < run.row_count:
+            headline = (
+                f"The forward pass raises {raised.kind} on the epoch's last batch, which has only"
+                f" {counted(rows, 'row')}."
+            )
+            fix = (
+                "squeeze one named dimension, and take the batch size from the input; or"
+                " dataloader_drop_last=True"
+            )
     elif mismatch := probes.labels.type_mismatch(bench):
         headline, fix = mismatch
     return failed(headline, fix=fix, raised=raised)

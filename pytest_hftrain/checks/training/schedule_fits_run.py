@@ -86,6 +86,13 @@ def schedule_fits_run(bench: Bench) -> Finding:
 
 def _never_peaks(found: Schedule, evidence: dict[str, str]) -> Finding | None:
     peak = max(found.rates)
+    # A base of 1, as under the Noam schedule, is meant to be scaled down.
+    if found.base < 0.1 and peak < 0.01 * found.base and found.rates[-1] < peak:
+        return failed(
+            f"The learning rate never gets above {peak:.3g}, of the configured {found.base:g}.",
+            evidence,
+            fix="a LambdaLR function returns a factor on the optimizer's rate, not the rate",
+        )
     if found.planned < 4 or found.rates.index(peak) < 0.9 * (len(found.rates) - 1):
         return None
     share = peak / found.base if found.base else 1
