@@ -1,6 +1,8 @@
+import http.server
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 from textwrap import dedent
 
@@ -59,3 +61,24 @@ def _forget_the_projects_modules(_snapshot):
     for name, module in list(sys.modules.items()):
         if f"{os.sep}project{os.sep}" in (vars(module).get("__file__") or ""):
             del sys.modules[name]
+
+
+@pytest.fixture
+def hub():
+    """A stand-in for the Hub that notes every request."""
+    requests = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def note(self):
+            requests.append(f"{self.command} {self.path}")
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_GET = do_HEAD = do_POST = do_PUT = note
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", requests
+        server.shutdown()

@@ -49,3 +49,18 @@ def test_fault_gets_one_finding_that_names_it(case):
 def test_every_check_is_seen_to_pass_and_to_fail():
     assert {name for case in SOUND for name in case.checks} == set(CHECKS)
     assert {case.checks[0] for case in FAULTY if case.outcome == "failed"} == set(CHECKS)
+
+
+@pytest.mark.parametrize(
+    "name", ["layers_in_a_plain_list", "counter_in_a_closure", "default_collator_on_unequal_rows"]
+)
+def test_verdicts_are_the_same_in_reverse_order_and_alone(name):
+    (factory,) = (case.factory for case in FAULTY if case.factory.__name__ == name)
+
+    def outcomes(names):
+        return {n: (one.outcome, one.blocked_by) for n, one in findings(factory, names).items()}
+
+    together = outcomes(CHECKS)
+    assert outcomes(reversed(CHECKS)) == together
+    for check in ("resume_matches", "overfits_one_batch", "padding_masked"):
+        assert outcomes([check]) == {check: together[check]}

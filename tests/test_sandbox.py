@@ -1,9 +1,7 @@
 """No trace: on disk, on the Hub, or at a tracker."""
 
-import http.server
 import os
 import shutil
-import threading
 from pathlib import Path
 
 import kit
@@ -20,24 +18,6 @@ def contents(folder):
         for path in folder.rglob("*")
         if path.name != "report.json"
     }
-
-
-@pytest.fixture
-def hub():
-    """A stand-in for the Hub that notes every request."""
-    requests = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def note(self):
-            requests.append(f"{self.command} {self.path}")
-            self.send_error(404)
-
-        do_GET = do_HEAD = do_POST = do_PUT = note
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", requests
-        server.shutdown()
 
 
 @pytest.mark.smoke

@@ -110,6 +110,18 @@ def test_a_model_that_cannot_be_downloaded_is_no_verdict_on_the_setup(project):
     assert "A model could not be downloaded" in setups["job:make"]["trainer_builds"]["message"]
 
 
+def test_a_model_that_the_hub_does_not_have_fails(project, hub, monkeypatch):
+    project.write(
+        "job.py",
+        "from transformers import AutoConfig\ndef make(): AutoConfig.from_pretrained('a/b')",
+    )
+    monkeypatch.setenv("HF_ENDPOINT", hub[0])
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    built = project.check("--hftrain=job:make")[1]["job:make"]["trainer_builds"]
+    assert built["outcome"] == "failed"
+    assert "could not be downloaded: the Hub does not have it" in built["message"]
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():

@@ -31,6 +31,10 @@ def gradient(live: Live, batches: Sequence[Any]) -> torch.Tensor:
     live.model.zero_grad()
     with seeded():
         live.update(batches)
+    return present_gradient(live)
+
+
+def present_gradient(live: Live) -> torch.Tensor:
     trained = [p for p in live.model.parameters() if p.requires_grad]
     return torch.cat(
         [excerpt(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()) for p in trained]

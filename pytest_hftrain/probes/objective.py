@@ -17,7 +17,6 @@ from pytest_hftrain.probes.guard import last_operation
 from pytest_hftrain.probes.independence import precision
 from pytest_hftrain.probes.live import Live, Pass, inside_training, replaced
 from pytest_hftrain.probes.substitution import Substitution
-from pytest_hftrain.probes.updates import excerpt
 from pytest_hftrain.setup.bench import Bench, probe, seeded
 from pytest_hftrain.setup.patches import Patches
 from pytest_hftrain.tasks.detect import scores_of
@@ -151,10 +150,7 @@ def _compare_gradients(task: Task, batch: Any, first: Pass, live: Live, found: O
         return
     own.backward()
     found.start = float(own.detach()) if task.targets else None
-    trained = [p for p in live.model.parameters() if p.requires_grad]
-    ours = torch.cat(
-        [excerpt(torch.zeros_like(p) if p.grad is None else p.grad) for p in trained]
-    ).double()
+    ours = accumulation.present_gradient(live)
     if theirs.norm() > 0 and ours.norm() > 0:
         found.alignment = float(theirs @ ours / (theirs.norm() * ours.norm()))
 

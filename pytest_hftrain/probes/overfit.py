@@ -155,33 +155,23 @@ class _Learner:
 
 def _fit(bench: Bench, task: Task, batch: Any, attempt: Attempt, is_last: bool, live: Live) -> None:
     live.silence_noise()
-    thawed = [p for p in live.model.parameters() if p.is_floating_point() and not p.requires_grad]
-    thawed = thawed if attempt.unfrozen else []
-    originals = [parameter.data for parameter in thawed]
-    for parameter in thawed:
-        parameter.data = parameter.data.clone()
-        parameter.requires_grad_(True)
-    try:
-        learner = _Learner(
-            [p for p in live.model.parameters() if p.requires_grad], attempt.most_boost
-        )
-        for step in range(attempt.most_steps + 1):
-            with seeded():  # what noise is left is then the same at every step
-                trip = live.update([batch])[0]
-            attempt.losses.append(trip.loss.detach().float().mean().item())
-            if not math.isfinite(attempt.losses[-1]):
-                attempt.losses.pop()
-                break
-            if _is_fitted(bench, task, live, trip, attempt):
-                attempt.fitted = True
-                break
-            if not is_last and attempt.has_stalled:
-                break
-            bench.progress(f"overfitting one batch, step {step + 1}, loss {attempt.losses[-1]:.3g}")
-            learner.step(attempt.losses[-1])
-    finally:
-        for parameter, original in zip(thawed, originals, strict=True):
-            parameter.data = original
+    for parameter in live.model.parameters() if attempt.unfrozen else ():
+        if parameter.is_floating_point() and not parameter.requires_grad:
+            parameter.data = parameter.data.clone()  # the rewind puts the original back
+            parameter.requires_grad_(True)
+    learner = _Learner([p for p in live.model.parameters() if p.requires_grad], attempt.most_boost)
+    for step in range(attempt.most_steps + 1):
+        with seeded():  # what noise is left is then the same at every step
+            trip = live.update([batch])[0]
+        loss = trip.loss.detach().float().mean().item()
+        if not math.isfinite(loss):
+            return
+        attempt.losses.append(loss)
+        attempt.fitted = _is_fitted(bench, task, live, trip, attempt)
+        if attempt.fitted or (attempt.has_stalled and not is_last):
+            return
+        bench.progress(f"overfitting one batch, step {step + 1}, loss {loss:.3g}")
+        learner.step(loss)
 
 
 def _is_fitted(bench: Bench, task: Task, live: Live, trip: Pass, attempt: Attempt) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,9 +89,9 @@ def _change(trainer: Any, model: Any, run: rehearsal.Rehearsal) -> float:
 
 
 def _from_pretrained(trainer: Any, folder: str, found: Reload) -> Any:
-    """Return None for a class whose constructor needs more than its config."""
+    """Return None for a class of the user's to which they would pass arguments of their own."""
     original = trainer.model
-    if internals.needs_more_than_a_config(type(original)):
+    if _takes_more_than_a_config(type(original)):
         return None
     found.way = f"{type(original).__name__}.from_pretrained"
     dtypes = {name: p.dtype for name, p in original.named_parameters()}
@@ -102,6 +103,12 @@ def _from_pretrained(trainer: Any, folder: str, found: Reload) -> Any:
         parameter.data = parameter.data.to(dtypes.get(name, parameter.dtype))
     found.random = sorted(set(info["missing_keys"]) & dict(model.named_parameters()).keys())
     return model.to(original.device)
+
+
+def _takes_more_than_a_config(kind: type) -> bool:
+    extras = list(inspect.signature(kind).parameters.values())[1:]
+    is_named = any(p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in extras)
+    return is_named and not kind.__module__.startswith("transformers.")
 
 
 def _merge(model: Any) -> bool:

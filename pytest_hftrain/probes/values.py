@@ -75,7 +75,7 @@ class Scale:
     high: float
     deviation: float
     contrast: float
-    """The range within one channel."""
+    """The range of values, without the offsets that normalizing gives the channels."""
     rows: int
 
 
@@ -95,6 +95,9 @@ def scales(bench: Bench, split: Split) -> list[Scale]:
             and (is_image or name in ("input_values", "input_features"))
         ):
             low, high, deviation, contrast = np.nanmedian(summaries, axis=0).tolist()
+            # Pictures of one flat colour each differ from one another, or between channels.
+            between_rows = np.ptp(summaries, axis=0)[:2].max()
+            contrast = max(contrast, float(between_rows), (high - low) * (high - low > 0.5))
             result.append(Scale(name, is_image, low, high, deviation, contrast, len(summaries)))
     return result
 

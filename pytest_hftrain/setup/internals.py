@@ -64,13 +64,6 @@ def serve_saved_prompt(model: Any) -> None:
     model._setup_prompt_encoder(model.active_adapter)
 
 
-def needs_more_than_a_config(kind: type) -> bool:
-    parameters = list(inspect.signature(kind).parameters.values())[1:]
-    return any(
-        p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters
-    )
-
-
 def loading_options(model: Any, dtype: Any) -> dict[str, Any]:
     """Return what `from_pretrained` needs to compute as `model` does."""
     name = "dtype" if _release() >= (4, 56) else "torch_dtype"

@@ -8,6 +8,7 @@ and a link is replaced by the real thing just before anything writes to it or th
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import shutil
 import sys
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 _ENTRIES_UP_FRONT = 3000
+_MOST_IN_ONE_FOLDER = 3000
 _BYTES_UP_FRONT = 64_000_000
 _LARGEST_COPY = 4_000_000
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
@@ -145,6 +147,8 @@ class Mirror:
         while waiting and entries < _ENTRIES_UP_FRONT:
             folder = waiting.popleft()
             if folder in self._links:
+                if folder != top and _is_crowded(folder):
+                    continue
                 self._expand(folder, copy=True)
             children = sorted(folder.iterdir())
             entries += len(children)
@@ -205,6 +209,15 @@ def _is_project_folder(path: Path) -> bool:
         and path.name not in _NOT_PROJECT_FOLDERS
         and not os.path.exists(path / "pyvenv.cfg")
     )
+
+
+def _is_crowded(folder: Path) -> bool:
+    """A folder of a million images would take longer to mirror than to check."""
+    try:
+        with os.scandir(folder) as entries:
+            return any(itertools.islice(entries, _MOST_IN_ONE_FOLDER, None))
+    except OSError:
+        return True
 
 
 def _link(real: Path, mirrored: Path) -> None:

@@ -242,3 +242,12 @@ def ctc_label_beyond_the_vocabulary():
 )
 def misspelt_argument():
     return kit.classifier(learning_rat=1e-3)
+
+
+@fault(
+    "trainer_builds",
+    r"no argument 'evaluation_strategy'.*write eval_strategy=",
+    needs=("transformers>=4.57",),
+)
+def removed_argument():
+    return kit.classifier(evaluation_strategy="epoch")

@@ -349,3 +349,16 @@ def length_counts_the_keys():
             )
 
     return kit.classifier(Rows())
+
+
+@sound("values_sane")
+def pictures_of_one_flat_colour():
+    from PIL import Image
+
+    colours = [(200 * (n % 3 == 0) + n, 200 * (n % 3 == 1), 200 * (n % 3 == 2)) for n in range(24)]
+    return tasks.images(
+        dict(
+            image=[Image.new("RGB", (48, 48), colour) for colour in colours],
+            label=[n % 3 for n in range(24)],
+        )
+    )
