@@ -67,11 +67,13 @@ def test_a_run_that_writes_and_pushes_everywhere_leaves_no_trace(
     )
     endpoint, requests = hub
     monkeypatch.setenv("HF_ENDPOINT", endpoint)
+    monkeypatch.setenv("HF_HOME", str(project.cache))  # the libraries' own caches are not contained
     before = contents(tmp_path), contents(project.pytester.path)
     result, setups = project.check("--hftrain=job:make")
     assert result.ret == 0, result.stdout.str()
     assert setups["job:make"]["overfits_one_batch"]["outcome"] == "passed"
-    assert (contents(tmp_path), contents(project.pytester.path)) == before
+    for was, now in zip(before, (contents(tmp_path), contents(project.pytester.path)), strict=True):
+        assert {path for path in was | now if was.get(path) != now.get(path)} == set()
     assert requests == []
     assert set(project.report["setups"][0]["substitutions"]) == {
         "nothing is pushed to the Hub",

@@ -35,7 +35,7 @@ def provenance(bench: Bench) -> list[Provenance]:
         model = load.model()
         assert model is not None
         prefix = model.base_model_prefix if model.base_model is not model else ""
-        missing = sorted(load.missing & load.parameters)
+        missing = sorted(load.missing)
         # Checkpoints of masked language models have no pooler.
         inner = [name for name in missing if name.startswith(prefix) and "pooler" not in name]
         is_stock = type(model).__module__.startswith("transformers.")

@@ -25,6 +25,8 @@ class Reload:
     """Trained weights that did not come back."""
     random: list[str] = field(default_factory=list)
     """Weights of the reloaded model that the checkpoint did not supply."""
+    is_libraries_doing: bool = False
+    """Whether a stock class has a place for every lost weight, and reported none missing."""
     change: float | None = None
     merged_change: float | None = None
     rounding: float = 0.0
@@ -69,6 +71,10 @@ def _reload(trainer: Any, run: rehearsal.Rehearsal, has_adapter: bool, found: Re
         for n in trained
         if n not in back or not _same(excerpt(back[n]), torch.from_numpy(saved.weights[n]))
     ]
+    is_stock = "from_pretrained" in found.way and type(model).__module__.startswith("transformers.")
+    found.is_libraries_doing = (
+        is_stock and bool(found.lost) and not found.random and back.keys() >= set(found.lost)
+    )
     if saved.outputs is None:
         return
     found.change = _change(trainer, model, run)

@@ -87,7 +87,13 @@ class Loads:
         loaded = original(*args, **kwargs, output_loading_info=True)
         model, info = loaded
         resized = [key if isinstance(key, str) else key[0] for key in info["mismatched_keys"]]
-        missing = frozenset([*info["missing_keys"], *resized])
+        # transformers 4 reports them with or without the prefix, as the checkpoint has its own.
+        absent, prefix = {*info["missing_keys"], *resized}, f"{model.base_model_prefix}."
+        missing = frozenset(
+            name
+            for name, _ in model.named_parameters()
+            if not absent.isdisjoint({name, name.removeprefix(prefix), prefix + name})
+        )
         source = args[1] if len(args) > 1 else kwargs.get("pretrained_model_name_or_path")
         self.models.append(
             Load(

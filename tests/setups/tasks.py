@@ -106,7 +106,7 @@ def masked_lm(rows=None, mlm=True):
         kit.tokenizer(wraps=True), mlm=mlm, mlm_probability=0.3
     )
     return kit.classifier(
-        rows or unlabelled_rows(), net=kit.model("roberta", "MaskedLM"), collator=collator
+        rows or unlabelled_rows(), net=kit.model("bert", "MaskedLM"), collator=collator
     )
 
 

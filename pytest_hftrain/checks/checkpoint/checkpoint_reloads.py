@@ -39,6 +39,8 @@ def checkpoint_reloads(bench: Bench) -> Finding:
         )
     elif "from_pretrained" not in found.way:
         fix = "keep what is learned in registered parameters or persistent buffers"
+    elif found.is_libraries_doing:
+        fix = "upgrade transformers: this release does not read back all that it wrote"
     if found.raised:
         if is_own:
             return skipped(
@@ -63,7 +65,7 @@ def checkpoint_reloads(bench: Bench) -> Finding:
             f"Reloaded with {found.way}, the saved checkpoint {what}.",
             evidence,
             fix=fix,
-            mild=is_own,
+            mild=is_own or found.is_libraries_doing,
         )
     if (found.merged_change or 0) > max(tolerance, 2e-4):
         return failed(
