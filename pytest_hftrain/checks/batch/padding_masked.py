@@ -69,32 +69,29 @@ def _supervised(bench: Bench, split: Split, search: Search[Misuse]) -> Finding |
 
 
 def _attended(bench: Bench, split: Split, search: Search[Misuse]) -> Finding | None:
-    found = search.trouble
-    effect = found and probes.independence.padding_effect(
-        bench, split, tuple(search.rows), found.index
-    )
+    if not (found := search.trouble):
+        return None
     task = probes.trace.task(bench)
-    # Under coarse rounding a small effect cannot be told from none, so the layout has to decide.
-    in_sight = found and (found.on_the_left or not (task.writes_text and task.per_token))
+    effect = probes.independence.padding_effect(bench, split, tuple(search.rows), found.index)
     takes_mask = any("mask" in name for name in probes.inputs.signature(bench).named)
-    if (
-        not found
-        or not effect
-        or not (
-            effect.is_real
-            or (effect.noise > 1e-3 and effect.change > 0 and in_sight and takes_mask)
-        )
-    ):
+    # Where no effect can be measured, or rounding would hide a small one, the layout decides.
+    in_sight = takes_mask and (found.on_the_left or not (task.writes_text and task.per_token))
+    is_unclear = effect is None or (effect.noise > 1e-3 and effect.change > 0)
+    if not (effect and effect.is_real) and not (is_unclear and in_sight):
         return None
     mask = f"its {task.mask} is 1 there" if task.mask else "the batch has no attention_mask"
+    moved = (
+        {"effect": f"its scores move by {effect.change:.2%} when the padding is taken away"}
+        if effect
+        else {}
+    )
     return failed(
         f"The model attends to padding: {len(found.places)} of a row's {found.of} tokens are pad"
         f" tokens, and {mask}.",
-        _where(bench, split, search)
-        | {"effect": f"its scores move by {effect.change:.2%} when the padding is taken away"},
+        _where(bench, split, search) | moved,
         fix="keep the attention_mask that the tokenizer returns, with 0 on the padding"
         + ("" if takes_mask else ", and have the model use it"),
-        mild=not takes_mask,
+        mild=not takes_mask or effect is None,
     )
 
 

@@ -21,7 +21,9 @@ def evaluation_fits(bench: Bench) -> Finding:
     """
     if not probes.evaluation.evaluation_splits(bench):
         return skipped("The trainer has no eval_dataset.")
-    if probes.rehearsal.rehearse(bench).evaluation is None:
+    run = probes.rehearsal.rehearse(bench)
+    if run.evaluation is None or run.evaluation.metrics is None:
+        run.require_reached("its first evaluation")
         return skipped("The evaluation could not be run on a few rows.")
     hoards = probes.gathering.hoards(bench)
     findings = [
