@@ -150,7 +150,6 @@ class Overlap:
     """The training row that equals the first of them."""
     count: int
     examined: int
-    examined_in_training: int
 
     @property
     def share(self) -> float:
@@ -172,15 +171,7 @@ def overlap(bench: Bench, split: Split) -> Overlap | None:
             if len(shared)
             else 0
         )
-        found.append(
-            Overlap(
-                tested.rows[shared[:8]].tolist(),
-                twin,
-                len(shared),
-                len(tested.rows),
-                len(trained.rows),
-            )
-        )
+        found.append(Overlap(tested.rows[shared[:8]].tolist(), twin, len(shared), len(tested.rows)))
     return max(found, key=lambda one: (one.share, one.examined), default=None)
 
 

@@ -109,27 +109,26 @@ def _misuse(bench: Bench, split: Split, fault: Fault, rows: list[int]) -> Misuse
     return None
 
 
+def _hidden_text(tokens: Tokens, pads: set[int]) -> tuple[Array, int]:
+    # A stop token that doubles as padding may go unattended at the end, where nothing follows.
+    inner = ~_edge_runs(tokens.ids, pads, set())
+    hidden = ~tokens.real & inner
+    # Prompt and answer may be padded each by itself, which leaves a run of one id in the middle.
+    stand_alone = bool(pads) and hidden.sum() == (np.diff(hidden.astype(int)) == 1).sum()
+    is_text = stand_alone or len(np.unique(tokens.ids[~tokens.real])) > 1
+    return np.flatnonzero(hidden & is_text), int(inner.sum())
+
+
 def _places(
     fault: Fault, tokens: Tokens, padding: Array, per_token: bool, pads: set[int]
 ) -> tuple[Array, int]:
     if fault == "attended":
         return np.flatnonzero(padding & tokens.real), len(tokens.ids)
-    is_pad = np.isin(tokens.ids, list(pads))
     if fault == "hidden":
-        # A stop token that doubles as padding may go unattended at the end, where nothing follows.
-        inner = ~_edge_runs(tokens.ids, pads, set())
-        counts = np.unique(tokens.ids[~tokens.real], return_counts=True)[1]
-        # Prompt and answer may be padded each by itself, which leaves a run in the middle.
-        lone = (
-            counts.sum()
-            and (~tokens.real & inner).sum()
-            == (np.diff((~tokens.real & inner).astype(int)) == 1).sum()
-        )
-        is_text = len(counts) > 1 or bool(lone and pads)
-        return np.flatnonzero(~tokens.real & inner & is_text), int(inner.sum())
+        return _hidden_text(tokens, pads)
     if not per_token or len(tokens.labels) != len(tokens.ids):
         return np.zeros(0, int), 0
-    unattended = ~tokens.real & is_pad if pads else ~tokens.real
+    unattended = ~tokens.real & np.isin(tokens.ids, list(pads)) if pads else ~tokens.real
     # The first pad after the text serves as its stop token, in many recipes.
     first_pad = np.flatnonzero(unattended[1:] & tokens.real[:-1])[-1:] + 1
     unattended[first_pad] = False
