@@ -103,7 +103,7 @@ def check(target: Callable[[], Any] | str, options: dict[str, Any]) -> Report:
             )
         run.setups[settings.name] = SetupResult(
             settings.name,
-            redacted(settings.target, settings.env),
+            redacted(settings.target, settings.variables),
             found,
             identity,
             shown,

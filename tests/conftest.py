@@ -38,6 +38,13 @@ class Project:
         args = ("-o", f"cache_dir={self.cache}", *args)
         return (self.pytester.runpytest_subprocess if fresh else self.pytester.runpytest)(*args)
 
+    def ending(self, source, target="src/pkg/train.py", settings=""):
+        """Run a program that builds no Trainer in a worker, and return trainer_builds."""
+        self.write("src/pkg/train.py", dedent(source) + "\nraise SystemExit('went on')")
+        self.write("pyproject.toml", f"[tool.hftrain]\n{settings}")
+        _, setups = self.check(f"--hftrain={target}", "-k", "trainer_builds")
+        return next(iter(setups.values()))["trainer_builds"]
+
     def check(self, *args, **options):
         """Run with a report, and return the result and each setup's checks by name."""
         result = self.run(*args, f"--hftrain-json={self.report_file}", **options)
@@ -51,7 +58,9 @@ class Project:
 @pytest.fixture
 def project(pytester, monkeypatch, tmp_path_factory):
     # pytester forgets the modules that a run imported, and torch cannot be imported twice.
-    import kit  # noqa: F401
+    import kit
+
+    kit.save_checkpoints()
 
     monkeypatch.setenv("PYTHONPATH", str(TESTS))
     monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", _forget_the_projects_modules)
@@ -77,7 +86,7 @@ def hub():
             self.send_header("Content-Length", "0")
             self.end_headers()
 
-        do_GET = do_HEAD = do_POST = do_PUT = note
+        do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = note
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -6,6 +6,8 @@ import tempfile
 import types
 from dataclasses import dataclass, field
 
+import kit
+
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.engine.catalog import CHECKS, REQUESTS
 from pytest_hftrain.engine.verdicts import Verdicts
@@ -15,11 +17,25 @@ from pytest_hftrain.runner.local import LocalRunner
 @contextlib.contextmanager
 def running(factory, **settings):
     """Yield a runner for a factory that needs no importable name."""
+    kit.save_checkpoints()
     sys.modules["setup_under_test"] = types.SimpleNamespace(make=factory)
     with tempfile.TemporaryDirectory() as folder:
         chosen = Settings(**dict(name="job", target="setup_under_test:make", cwd=folder) | settings)
         with contextlib.closing(LocalRunner(chosen)) as runner:
             yield chosen, runner
+
+
+@contextlib.contextmanager
+def sandboxed(folder, **settings):
+    with running(None, cwd=str(folder), **settings) as (_, runner), runner.bench.sandbox.entered():
+        yield runner.bench.sandbox
+
+
+def contents(folder):
+    """Return each path below a folder, with the bytes of a file."""
+    return {
+        path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")
+    }
 
 
 def findings(factory, names=CHECKS, **settings):
@@ -57,11 +73,23 @@ class Case:
 SOUND, FAULTY = [], []
 
 
-def sound(*passing, needs=(), **settings):
-    """Register a setup that raises no alarm, and on which these checks must have passed."""
+def sound(*passing, needs=(), task_is_known=True, **settings):
+    """Register a setup that raises no alarm, and on which these checks must have passed.
+
+    One whose task is not known gets the warning that says so, and no other.
+    """
 
     def register(factory):
-        SOUND.append(Case(factory, passing, needs=needs, settings=settings))
+        SOUND.append(
+            Case(
+                factory,
+                passing,
+                "" if task_is_known else "task was not recognised",
+                "warned",
+                needs,
+                settings,
+            )
+        )
         return factory
 
     return register

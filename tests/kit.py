@@ -89,6 +89,12 @@ def checkpoint(family):
     return str(_FOLDER / family)
 
 
+def save_checkpoints():
+    """Save them all now: one that is first asked for in a sandbox would go with its scratch."""
+    for family in FAMILIES:
+        checkpoint(family)
+
+
 def model(family, head, **config):
     return getattr(tf, f"AutoModelFor{head}").from_pretrained(checkpoint(family), **config)
 

@@ -29,6 +29,9 @@ def examined(case):
 def test_sound_setup_raises_no_alarm(case):
     found = examined(case)
     alarms = having(found, "failed", "errored", "warned")
+    if case.pattern:
+        assert found["loss_rewards_targets"].outcome == "warned"
+        assert case.pattern in alarms.pop("loss_rewards_targets")
     assert not alarms, "\n".join(f"{name}: {text}" for name, text in alarms.items())
     assert {
         name: found[name].message for name in case.checks if found[name].outcome != "passed"

@@ -43,6 +43,8 @@ class Check:
 
     asked_by: str = ""
     """The setting without which it skips, and nothing is built for it."""
+    is_core: bool = False
+    """Whether the summary says so even where it does not apply."""
     is_review: bool = False
     """Whether it is given a `Desk` in pytest's process, and not the bench in the worker."""
 
@@ -61,13 +63,22 @@ class Desk:
 
 
 def check(
-    needs: Sequence[str] = ("trainer_builds",), explained_by: Sequence[str] = (), asked_by: str = ""
+    needs: Sequence[str] = ("trainer_builds",),
+    explained_by: Sequence[str] = (),
+    asked_by: str = "",
+    core: bool = False,
 ) -> Callable[[Callable[[Bench], Finding]], Check]:
     """Make a check of a function. Its stage is the package that it is in."""
 
     def decorate(judge: Callable[[Bench], Finding]) -> Check:
         return Check(
-            judge.__name__, judge.__module__.split(".")[-2], judge, needs, explained_by, asked_by
+            judge.__name__,
+            judge.__module__.split(".")[-2],
+            judge,
+            needs,
+            explained_by,
+            asked_by,
+            core,
         )
 
     return decorate

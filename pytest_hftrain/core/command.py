@@ -55,11 +55,11 @@ class Command:
 def is_command(target: str) -> bool:
     """A factory, whose path may hold spaces, ends in `:name` and has no program before that."""
     if not re.search(r":[\w.]+$", target):
-        return bool(re.search(r"\s|\.(py|ipynb)['\"]?$", target.strip()))
+        return bool(re.search(r"\s|\.(py|ipynb)['\"]?$", target.strip(), re.I))
     first = target.split()[0]
     return len(target.split()) > 1 and (
         first in ("-m", *_LAUNCHERS)
-        or bool(_PYTHON.fullmatch(first) or re.search(r"\.(py|ipynb)['\"]?\s", target))
+        or bool(_PYTHON.fullmatch(first) or re.search(r"\.(py|ipynb)['\"]?\s", target, re.I))
     )
 
 
@@ -120,7 +120,7 @@ def _starts_python(word: str) -> bool:
     name = _base_name(word)
     return (
         name in ("-m", *_LAUNCHERS)
-        or name.endswith(_PROGRAM_FILES)
+        or name.lower().endswith(_PROGRAM_FILES)
         or bool(_PYTHON.fullmatch(name))
     )
 

@@ -30,14 +30,35 @@ class Quote(str):
 
 
 class CannotJudge(Exception):
-    """A probe has no facts to give. The check that asked is skipped with this reason.
+    """Something could not be examined. No check that asked for it passes, even if it goes on.
 
-    It is blocked instead where the probe names the check whose finding stands in the way.
+    The check is skipped with this reason or, where the probe names the check whose finding stands
+    in the way, blocked.
     """
 
     def __init__(self, reason: str, blocked_by: str = "") -> None:
         super().__init__(reason, blocked_by)
         self.reason, self.blocked_by = reason, blocked_by
+
+
+class DoesNotApply(CannotJudge):
+    """The setup has nothing of the kind to examine."""
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """A cause of an error that lies outside the setup."""
+
+    headline: str
+    fix: str
+
+
+class NoVerdict(BaseException):
+    """Ends a check as `errored`. The user's `except Exception` does not catch it."""
+
+    def __init__(self, obstacle: Obstacle, raised: Raised | None = None, output: str = "") -> None:
+        super().__init__(obstacle, raised, output)
+        self.obstacle, self.raised, self.output = obstacle, raised, output
 
 
 @dataclass(frozen=True)
@@ -61,6 +82,7 @@ class Raised:
     """The user's own frames, outermost first; where there is none, the innermost of a library."""
     functions: tuple[str, ...]
     """Every function on the stack, the libraries' included."""
+    obstacle: Obstacle | None = None
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.text}" if self.text else self.kind
@@ -78,6 +100,10 @@ class Finding:
     blocked_by: str = ""
     output: str = ""
     """What the worker last printed, where it died or hung."""
+    is_gap: bool = False
+    """Whether it was skipped although it applies."""
+    unread: Sequence[str] = ()
+    """What the scans so far have left of the data."""
 
     @property
     def message(self) -> str:
@@ -150,7 +176,18 @@ def passed(headline: str, evidence: Mapping[str, str] | None = None, **measured:
 
 
 def skipped(reason: str) -> Finding:
+    """Return the finding of a check that does not apply."""
     return Finding(Outcome.SKIPPED, reason)
+
+
+def unexamined(reason: str) -> Finding:
+    """Return the finding of a check that applies, and could not be made."""
+    return Finding(Outcome.SKIPPED, reason, is_gap=True)
+
+
+def errored(obstacle: Obstacle, raised: Raised | None = None, output: str = "") -> Finding:
+    found = failed(obstacle.headline, fix=obstacle.fix, raised=raised)
+    return dataclasses.replace(found, outcome=Outcome.ERRORED, output=output)
 
 
 def failed(

@@ -20,6 +20,10 @@ def is_ours(file: str) -> bool:
     return Path(file).is_relative_to(_PACKAGE)
 
 
+def is_installed(file: str) -> bool:
+    return not _INSTALLED.isdisjoint(Path(file).parts)
+
+
 @functools.cache
 def is_users(file: str) -> bool:
     path = Path(file)
@@ -27,7 +31,7 @@ def is_users(file: str) -> bool:
         file.startswith("<")
         or is_ours(file)
         or path.is_relative_to(_STANDARD_LIBRARY)
-        or _INSTALLED.intersection(path.parts)
+        or is_installed(file)
     )
 
 

@@ -27,7 +27,7 @@ def of_setup(settings: Settings) -> Location | None:
             others = [
                 word.rpartition("=")[2]
                 for word in parsed.arguments
-                if word.endswith((".yaml", ".yml"))
+                if word.lower().endswith((".yaml", ".yml"))
             ]
     stem = place.replace(".", "/")
     modules = [

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import glob
+import os
+import re
 import shlex
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_hftrain.core.command import is_command
-from pytest_hftrain.core.secrets import redacted
+from pytest_hftrain.core.secrets import given_in, redacted
 from pytest_hftrain.core.settings import (
     PER_RUN,
     PER_SETUP,
@@ -21,7 +23,7 @@ from pytest_hftrain.core.settings import (
     SettingsError,
     flag,
 )
-from pytest_hftrain.core.words import did_you_mean, nearest
+from pytest_hftrain.core.words import did_you_mean, listed, nearest, shortened
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -35,9 +37,20 @@ _UNNAMED = "each"
 def read_table(pyproject: Path) -> dict[str, Any] | None:
     """Return `[tool.hftrain]`, or None where the file has none."""
     try:
-        table = tomllib.loads(pyproject.read_text("utf-8-sig")).get("tool", {}).get("hftrain")
+        content = tomllib.loads(pyproject.read_text("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise SettingsError(f"{pyproject} is not valid TOML: {error}") from None
+    for where in ("", "tool.", "tools.", "tool.pytest.", "tool.pytest.ini_options."):
+        outer = content
+        for key in filter(None, where.split(".")):
+            outer = outer[key] if isinstance(outer.get(key), dict) else {}
+        for key in outer:
+            plain = re.sub(r"[^a-z]|pytest", "", key.lower())
+            if where + key != "tool.hftrain" and nearest(plain, ["hftrain"], 0.85):
+                raise SettingsError(
+                    f"Nothing reads [{where}{key}] in {pyproject}: name it [tool.hftrain]."
+                )
+    table = content.get("tool", {}).get("hftrain")
     if table is not None and not isinstance(table, dict):
         raise SettingsError(f"tool.hftrain in {pyproject} must be a table.")
     return table
@@ -124,7 +137,10 @@ class Project:
             yield from _for_each(name if name in self.named else _UNNAMED, pattern, values)
         else:
             yield Settings(
-                name=redacted(" ".join(name.split()) if "\n" in name else name, values["env"]),
+                name=redacted(
+                    " ".join(name.split()) if "\n" in name else name,
+                    {**given_in(name), **values["env"]},
+                ),
                 **values,
             )
 
@@ -140,6 +156,10 @@ class Project:
             )
             if not Path(path).exists():
                 raise SettingsError(f"`replace` maps {remote!r} to {path}, which does not exist.")
+        named = (self.folder / Path(folder).expanduser() for folder in values.get("writable", ()))
+        values["writable"] = [str(folder.resolve()) for folder in named]
+        if file := next(filter(os.path.isfile, values["writable"]), None):
+            raise SettingsError(f"`writable` takes folders, and {file} is a file.")
         if "baseline" in values:
             start = here if "baseline" in flags else self.folder
             values["baseline"] = str((start / values["baseline"]).resolve())
@@ -165,8 +185,15 @@ class Project:
     @staticmethod
     def _validate_value(what: str, value: Any, rule: Rule) -> None:
         expected, holds = rule
-        if not holds(value):
-            raise SettingsError(f"{what} must be {expected}, not {value!r}.")
+        if holds(value):
+            return
+        if what.startswith("env "):  # its values may be secrets
+            names = [n for n in value if not holds({n: value[n]})] if type(value) is dict else []
+            wrong = f" Look at {listed(repr(name.partition('=')[0]) for name in names)}."
+            raise SettingsError(f"{what} must be {expected}.{wrong if names else ''}")
+        raise SettingsError(
+            f"{what} must be {expected}, not {shortened(redacted(repr(value)), 200)}."
+        )
 
 
 def _for_each(group: str, pattern: str, values: Mapping[str, Any]) -> Iterator[Settings]:

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_hftrain.core.secrets import given_in, redacted
 from pytest_hftrain.core.words import bytes_in
+
+_LONGEST_VARIABLE = 128 * 1024
+"""Bytes. Linux starts no process with a longer one."""
 
 
 class SettingsError(Exception):
     """A setting or flag is wrong. The message says where, and what would be right."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redacted(message))
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,8 @@ class Settings:
     env: Mapping[str, str] = field(default_factory=dict)
     accept: Mapping[str, str] = field(default_factory=dict)
     replace: Mapping[str, str] = field(default_factory=dict)
+    writable: Sequence[str] = ()
+    reachable: Sequence[str] = ()
     max_rows: int = 0
     require: Sequence[str] = ()
     strict: bool = False
@@ -43,6 +53,11 @@ class Settings:
     overfit_steps: int = 60
     memory_growth_mb: float = 100
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """Return all that the setup names a value for, among which are its secrets."""
+        return {**given_in(self.target), **self.env}
+
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < math.inf
@@ -60,15 +75,34 @@ def _table_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, dict) and all(map(test, value.values()))
 
 
+def _is_list_of_text(value: Any) -> bool:
+    return isinstance(value, list) and all(map(_is_text, value))
+
+
+def _is_environment(value: Any) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(text, str)
+        and re.fullmatch("[^=\0]+", name)
+        and "\0" not in text
+        and len(f"{name}={text}".encode()) < _LONGEST_VARIABLE
+        for name, text in value.items()
+    )
+
+
 Rule = tuple[str, Callable[[Any], bool]]
 _SWITCH: Rule = ("true or false", lambda value: isinstance(value, bool))
 _NUMBER: Rule = ("a number above 0", _is_number)
 PER_SETUP: dict[str, Rule] = {
     "target": ('text such as "mymodule:make_trainer"', _is_text),
     "cwd": ("the path of a folder", _is_text),
-    "env": ("a table of text values", _table_of(lambda value: isinstance(value, str))),
+    "env": ("a table of text values, each below 128 kB, and with no = in a name", _is_environment),
     "accept": ('a table that gives a reason for each check: {name = "why"}', _table_of(_is_text)),
-    "require": ("a list of check names", lambda v: isinstance(v, list) and all(map(_is_text, v))),
+    "require": ("a list of check names", _is_list_of_text),
+    "writable": ("a list of folders", _is_list_of_text),
+    "reachable": (
+        'a list of hosts, such as "localhost:8000"',
+        lambda v: _is_list_of_text(v) and "/" not in "".join(v),
+    ),
     "each": ('a pattern such as "recipes/*.yaml"', _is_text),
     "replace": ('a table of paths: {"org/name" = "sample.csv"}', _table_of(_is_text)),
     "max_rows": ("a whole number above 0", _is_count),

@@ -37,6 +37,15 @@ def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def percent(share: float) -> str:
+    """Return a share in whole percent, or with the decimals that keep it from 0% and 100%."""
+    for decimals in range(7):
+        text = f"{share:.{decimals}%}"
+        if share in (0, 1) or float(text[:-1]) not in (0, 100):
+            break
+    return text
+
+
 def listed(things: Iterable[object], limit: int = 4) -> str:
     names = [str(thing) for thing in things]
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""

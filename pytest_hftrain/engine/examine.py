@@ -3,23 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
 import traceback
 
-from pytest_hftrain.core.finding import CannotJudge, Finding, Outcome, Quote, failed, skipped
+from pytest_hftrain.core import scratch
+from pytest_hftrain.core.finding import (
+    CannotJudge,
+    DoesNotApply,
+    Finding,
+    NoVerdict,
+    Outcome,
+    errored,
+    failed,
+    skipped,
+    unexamined,
+)
 from pytest_hftrain.engine import limits
 from pytest_hftrain.engine.catalog import REQUESTS
 from pytest_hftrain.setup.bench import USER_ERRORS, Bench, DeviceFault, Poisoned
+from pytest_hftrain.setup.obstacles import OWN_FAULT
 
 
 def examine(bench: Bench, name: str) -> Finding:
     bench.device_fault, bench.deadline = None, time.monotonic() + bench.settings.timeout
-    finding = None
+    finding, bench.gaps = None, []
     with contextlib.suppress(Poisoned):
         finding = _judge(bench, name)
     if bench.device_fault:  # whatever was raised while unwinding from it is only its echo
         finding = _device_fault(bench.device_fault)
     assert finding
+    if full := scratch.why_full(bench.sandbox.scratch):  # a file may have been cut short
+        finding = errored(full)
+    finding = dataclasses.replace(finding, unread=list(bench.unread))
     return finding if bench.settings.quote_rows else finding.without_quotes()
 
 
@@ -28,21 +44,24 @@ def _judge(bench: Bench, name: str) -> Finding:
         with bench.sandbox.entered():
             check = REQUESTS[name]
             if reason := limits.why_meaningless(bench, check):
-                return skipped(reason)
-            finding = limits.without_false_blame(bench, check.judge(bench))
+                return unexamined(reason)
+            finding = check.judge(bench)
+            if bench.gaps and finding.outcome in (Outcome.PASSED, Outcome.SKIPPED):
+                raise bench.gaps[0]
+            finding = limits.without_false_blame(bench, finding)
+            finding = limits.with_replaced_columns(bench, check, finding)
             return limits.without_false_comfort(bench, check, finding)
-    except CannotJudge as obstacle:
-        if obstacle.blocked_by:
-            return Finding(Outcome.BLOCKED, obstacle.reason, blocked_by=obstacle.blocked_by)
-        return skipped(obstacle.reason)
+    except DoesNotApply as reason:
+        return skipped(reason.reason)
+    except CannotJudge as gap:
+        if gap.blocked_by:
+            return Finding(Outcome.BLOCKED, gap.reason, blocked_by=gap.blocked_by)
+        return unexamined(gap.reason)
+    except NoVerdict as ending:
+        return errored(ending.obstacle, ending.raised, ending.output)
     except USER_ERRORS as error:
-        return Finding(
-            Outcome.ERRORED,
-            "pytest-hftrain itself failed, so there is no verdict on the setup.",
-            {"raised": Quote(bench.sandbox.raised(error))},
-            fix="please report this, with the traceback",
-            output=traceback.format_exc(),
-        )
+        raised = bench.sandbox.raised(error)
+        return errored(raised.obstacle or OWN_FAULT, raised, traceback.format_exc())
 
 
 def _device_fault(fault: DeviceFault) -> Finding:

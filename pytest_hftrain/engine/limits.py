@@ -6,7 +6,7 @@ import dataclasses
 import re
 
 from pytest_hftrain.checks import Check
-from pytest_hftrain.core.finding import Finding, Outcome, skipped
+from pytest_hftrain.core.finding import Finding, Outcome, Quote, unexamined
 from pytest_hftrain.setup.bench import Bench
 from pytest_hftrain.setup.substitutes import lacks_gpu
 
@@ -66,7 +66,21 @@ def without_false_comfort(bench: Bench, check: Check, finding: Finding) -> Findi
     is_void = (
         is_projected and bench.sandbox.replacements.is_sample and finding.outcome is Outcome.PASSED
     )
-    return skipped(_NEEDS_ALL_ROWS) if is_void else finding
+    return unexamined(_NEEDS_ALL_ROWS) if is_void else finding
+
+
+def with_replaced_columns(bench: Bench, check: Check, finding: Finding) -> Finding:
+    """Add the columns that `replace` gave, so that a file which was misread explains itself."""
+    columns = bench.sandbox.replacements.columns
+    is_of_the_data = check.stage in ("setup", "data") or "raised" in finding.evidence
+    if (
+        not columns
+        or not is_of_the_data
+        or finding.outcome not in (Outcome.FAILED, Outcome.ERRORED)
+    ):
+        return finding
+    given = "; ".join(f"{name} gave the columns {found}" for name, found in columns.items())
+    return dataclasses.replace(finding, evidence={**finding.evidence, "replace": Quote(given)})
 
 
 def without_false_blame(bench: Bench, finding: Finding) -> Finding:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from pytest_hftrain.checks import Check, Desk
-from pytest_hftrain.core.finding import Finding, Outcome, Verdict, failed, skipped
+from pytest_hftrain.core.finding import Finding, Outcome, Verdict, failed, skipped, unexamined
 from pytest_hftrain.core.settings import Settings
 
 _BROKEN = (Outcome.FAILED, Outcome.ERRORED)
@@ -36,7 +36,9 @@ class Verdicts:
     def __getitem__(self, name: str) -> Verdict:
         finding = self._settled(name)
         outcome, reason = finding.outcome, self._settings.accept.get(name)
-        if reason and outcome in (Outcome.FAILED, Outcome.WARNED):
+        if reason and outcome is Outcome.FAILED and name == "trainer_builds":
+            finding = _changed(finding, outcome, "accept", "void, as nothing can be checked")
+        elif reason and outcome in (Outcome.FAILED, Outcome.WARNED):
             finding = _changed(finding, Outcome.ACCEPTED, "accepted", reason)
         elif outcome is Outcome.WARNED and self._settings.strict:
             finding = _changed(finding, Outcome.FAILED, "strict", "warnings fail")
@@ -63,7 +65,7 @@ class Verdicts:
         finding = self._finding(name)
         if name not in self._obstructed:
             return finding
-        return self._blocked_by([finding.blocked_by]) or skipped(finding.headline)
+        return self._blocked_by([finding.blocked_by]) or unexamined(finding.headline)
 
     def _finding(self, name: str) -> Finding:
         if name not in self._findings:
@@ -74,8 +76,20 @@ class Verdicts:
         if closed := self._out_of_reach(check) or self._blocked_by(check.needs):
             return closed
         started = time.monotonic()
-        finding = check.judge(self._desk) if check.is_review else self._examine(check.name)
-        finding = finding.without_secrets(self._settings.env)
+        try:
+            finding = check.judge(self._desk) if check.is_review else self._examine(check.name)
+        except BaseException as error:  # as from another plugin's time-out, which would recur
+            self._findings[check.name] = Finding(
+                Outcome.ERRORED,
+                f"The check was stopped from outside, by {type(error).__name__}, so there is no"
+                " verdict.",
+                fix=(
+                    "if that is another plugin's time limit, raise it: the first check builds the"
+                    " setup"
+                ),
+            )
+            raise
+        finding = finding.without_secrets(self._settings.variables)
         self._seconds[check.name] = time.monotonic() - started
         if finding.outcome is Outcome.BLOCKED:
             self._obstructed.add(check.name)

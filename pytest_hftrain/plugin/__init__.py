@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 import pytest
@@ -81,4 +82,5 @@ def pytest_configure(config: pytest.Config) -> None:
 def _mentions_us(pyproject: Path) -> bool:
     """A cheap first look, so that projects without our table never pay for parsing it."""
     text = pyproject.read_bytes() if pyproject.is_file() else b""
-    return b"tool.hftrain" in text or b"\nhftrain" in text
+    # A table or a key with hf in its name, as a misspelt one has too.
+    return bool(re.search(rb"(?im)^[ \t]*(\[[^\]\n]*hf|[\w.\"'-]*hf[\w.\"' -]*=|tool *=)", text))

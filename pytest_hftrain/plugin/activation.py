@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from pytest_hftrain.core.settings import REPORTS, SettingsError
 from pytest_hftrain.engine.catalog import CHECKS, STAGES
 from pytest_hftrain.plugin.collection import Collection
 from pytest_hftrain.plugin.fixtures import LAB
+from pytest_hftrain.plugin.gate import Gate
 from pytest_hftrain.plugin.lab import Lab
 from pytest_hftrain.plugin.reporting import Reporting
 from pytest_hftrain.plugin.scheduling import Scheduling
@@ -40,21 +42,24 @@ def activate(config: pytest.Config, pyprojects: list[Path]) -> None:
         tables = (
             (table, file.parent) for file in pyprojects if (table := read_table(file)) is not None
         )
-        table, folder = next(tables, ({}, here))
-        project = Project(table, folder.resolve(), CHECKS)
+        table, folder = next(tables, (None, here))
+        project = Project(table or {}, folder.resolve(), CHECKS)
         setups = project.setups(options["hftrain"], flags, here)
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
     asked = {kind: here / file for kind in REPORTS if (file := options[f"hftrain_{kind}"])}
     reports = {} if config.option.collectonly else project.reports | asked
+    if not setups and (asked or flags):
+        raise pytest.UsageError("There is no setup to check: add --hftrain=mymodule:make_trainer.")
+    is_controller = not hasattr(config, "workerinput")  # under xdist, it reports for all
+    gate = Gate(config, {settings.name: settings for settings in setups})
+    if is_controller and (setups or table is not None):
+        config.pluginmanager.register(gate, "hftrain-gate")
     if not setups:
-        if asked or flags:
-            raise pytest.UsageError(
-                "There is no setup to check: add --hftrain=mymodule:make_trainer."
-            )
         return
-    for report in reports.values():
+    for kind, report in reports.items():
         _require_writable(report)
+        _require_no_other_content(kind, report)
     for stage in STAGES:
         config.addinivalue_line("markers", f"{stage}: pytest-hftrain's {stage} checks")
     config.stash[LAB] = lab = Lab(config, setups, flags, known_names=list(project.named))
@@ -62,8 +67,8 @@ def activate(config: pytest.Config, pyprojects: list[Path]) -> None:
     config.add_cleanup(lab.close)
     config.pluginmanager.register(Collection(lab), "hftrain-collection")
     config.pluginmanager.register(Scheduling(lab), "hftrain-scheduling")
-    if not hasattr(config, "workerinput"):  # under xdist, the controller reports for all
-        config.pluginmanager.register(Reporting(lab, reports), "hftrain-reporting")
+    if is_controller:
+        config.pluginmanager.register(Reporting(lab, reports, gate), "hftrain-reporting")
 
 
 def _require_writable(report: Path) -> None:
@@ -74,3 +79,19 @@ def _require_writable(report: Path) -> None:
         raise pytest.UsageError(f"Cannot write the report {report}: {error.strerror}.") from None
     if report.is_dir() or not os.access(report if report.exists() else report.parent, os.W_OK):
         raise pytest.UsageError(f"Cannot write the report {report}: it must be a writable file.")
+
+
+def _require_no_other_content(kind: str, report: Path) -> None:
+    """Refuse a file that holds something else. A summary is appended, so any Markdown will do."""
+    if not report.is_file() or not report.stat().st_size:
+        return
+    with report.open("rb") as file:
+        start = file.read(500)
+    is_ours = b"pytest-hftrain</title>" in start or re.match(rb'\s*{\s*"format":', start)
+    is_fit = (
+        is_ours if kind != "markdown" else report.suffix.lower() in ("", ".md", ".markdown", ".txt")
+    )
+    if not is_fit:
+        raise pytest.UsageError(
+            f"Cannot write the report {report}: that file holds something else. Name another."
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -30,9 +31,15 @@ def hftrain_trainer(request: pytest.FixtureRequest, _hftrain_setup: str) -> Iter
     if not built.finding.measured:  # which says what was built
         pytest.skip("Blocked by trainer_builds.")
     bench = lab.in_process(_hftrain_setup).bench
-    with bench.sandbox.entered(), bench.borrowed(replace_iterators=True) as trainer:
-        trainer.args.output_dir = bench.sandbox.new_folder()
-        yield trainer
+    # The test's own `tmp_path` lies there, and other fixtures expect to find what it wrote.
+    bench.sandbox.allow(str(request.getfixturevalue("tmp_path_factory").getbasetemp()))
+    with bench.sandbox.entered():
+        with warnings.catch_warnings():
+            warnings.simplefilter("default")
+            bench.trainer  # noqa: B018 (pytest's filters are for the test, not for the build)
+        with bench.borrowed(replace_iterators=True) as trainer:
+            trainer.args.output_dir = bench.sandbox.new_folder()
+            yield trainer
 
 
 @pytest.fixture
@@ -46,5 +53,7 @@ def hftrain_batch(hftrain_trainer: Any) -> Any:
     """The first batch of the trainer's own training loader, on the trainer's device."""
     from pytest_hftrain.setup import internals
 
-    batch = next(iter(hftrain_trainer.get_train_dataloader()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("default")  # torch warns of pinned memory wherever it has no GPU
+        batch = next(iter(hftrain_trainer.get_train_dataloader()))
     return internals.prepare_inputs(hftrain_trainer, batch)

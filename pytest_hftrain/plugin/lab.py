@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import signal
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -53,6 +56,7 @@ class Lab:
         }
         self._remote = {name: RemoteRunner(s, self._progress) for name, s in self.setups.items()}
         self._open: LocalRunner | RemoteRunner | None = None
+        self._signals = contextlib.ExitStack()
         self._current, self._began, self._spoke = "", 0.0, 0.0
 
     def verdict(self, node: pytest.Item, setup: str, check: str) -> Verdict:
@@ -93,9 +97,11 @@ class Lab:
         kept = self._local[setup].bench.sandbox.kept_errors if self._debugging else None
         return kept.get(finding.frames) if kept and finding.frames else None
 
+    def runs_here(self, setup: str) -> bool:
+        return self._debugging or self.setups[setup].in_process
+
     def _runner(self, setup: str) -> LocalRunner | RemoteRunner:
-        here = self._debugging or self.setups[setup].in_process
-        return self._local[setup] if here else self._remote[setup]
+        return self._local[setup] if self.runs_here(setup) else self._remote[setup]
 
     def _examine(self, setup: str, check: str) -> Finding:
         runner = self._runner(setup)
@@ -110,6 +116,7 @@ class Lab:
             self.close()
             self.turn.take(self.setups[setup])
             self._open, self._current = runner, ""
+            self._signals = _interrupted_by_signals()
 
     def _progress(self, probes: list[str], doing: str) -> None:
         now = time.monotonic()
@@ -132,4 +139,19 @@ class Lab:
         if runner := self._open:
             self._open = None
             runner.close()
+        self._signals.close()
         self.turn.give_up()
+
+
+def _interrupted_by_signals() -> contextlib.ExitStack:
+    """Have a request to end stop pytest as Ctrl-C does, with a message and partial reports."""
+
+    def interrupt(number: int, _: object) -> None:
+        raise KeyboardInterrupt(f"{signal.Signals(number).name} stopped the checks")
+
+    undo = contextlib.ExitStack()
+    is_main = threading.current_thread() is threading.main_thread()
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", None)) if is_main else ():
+        if number and signal.getsignal(number) is signal.SIG_DFL:
+            undo.callback(signal.signal, number, signal.signal(number, interrupt))
+    return undo

@@ -9,11 +9,12 @@ from typing import Any
 
 import pytest
 
-from pytest_hftrain.core import baseline, environment, locations
+from pytest_hftrain.core import baseline, confinement, environment, locations
 from pytest_hftrain.core.finding import Finding, Outcome, Verdict
 from pytest_hftrain.core.secrets import redacted
 from pytest_hftrain.core.words import printable
 from pytest_hftrain.engine.catalog import CHECKS
+from pytest_hftrain.plugin.gate import Gate
 from pytest_hftrain.plugin.lab import Lab
 from pytest_hftrain.reports import github, html, json_file, markdown, rows, text
 from pytest_hftrain.reports.run import Run, SetupResult
@@ -24,20 +25,25 @@ _COLOURS = {"input": {}, "supervised": {"green": True}, "padding": {"light": Tru
 
 
 class Reporting:
-    def __init__(self, lab: Lab, reports: Mapping[str, Path]) -> None:
-        self._lab, self._reports = lab, reports
+    def __init__(self, lab: Lab, reports: Mapping[str, Path], gate: Gate) -> None:
+        self._lab, self._reports, self._gate = lab, reports, gate
+        self._written: list[str] = []
         setups = {
-            name: SetupResult(name, redacted(s.target, s.env)) for name, s in lab.setups.items()
+            name: SetupResult(name, redacted(s.target, s.variables))
+            for name, s in lab.setups.items()
         }
         self._run = Run(environment.describe(), setups, list(CHECKS))
         self._lost_a_worker = False
         self._had_an_item: set[str] = set()
 
     def pytest_report_header(self) -> list[str]:
-        return [
-            *text.environment(self._run.environment),
-            printable(f"hftrain: checking {', '.join(self._lab.setups)}"),
-        ]
+        lines = text.environment(self._run.environment)
+        lines.append(printable(f"hftrain: checking {', '.join(self._lab.setups)}"))
+        is_here = any(map(self._lab.runs_here, self._lab.setups))
+        if is_here or not confinement.is_offered():
+            why = "inside pytest's own process" if is_here else "on this system"
+            lines.append(f"hftrain: {why}, nothing stops commands and native code from writing")
+        return lines
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (payload := getattr(report, "hftrain", None)) is None:
@@ -67,11 +73,16 @@ class Reporting:
         ended = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         self._run.is_partial = not ended or bool(session.shouldfail or session.shouldstop)
         self._run.is_partial |= self._lost_a_worker
+        self._run.complaints = self._gate.complaints
         for kind, file in self._reports.items():
-            with file.open(
-                "a" if kind == "markdown" else "w", encoding="utf-8", errors="replace"
-            ) as out:
-                out.write(_RENDERERS[kind](self._run))
+            mode = "a" if kind == "markdown" else "w"
+            try:
+                with file.open(mode, encoding="utf-8", errors="replace") as out:
+                    out.write(_RENDERERS[kind](self._run))
+                self._written.append(f"report: {file}")
+            except OSError as error:
+                self._written.append(f"Cannot write the report {file}: {error.strerror}.")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, error: object) -> None:
@@ -114,8 +125,8 @@ class Reporting:
                 for name, verdict in setup.verdicts.items()
             ):
                 terminal.write_line(printable(f"recorded: {baseline.path_of(settings)}"))
-        for file in self._reports.values():
-            terminal.write_line(printable(f"report: {file}"))
+        for line in self._written:
+            terminal.write_line(printable(line))
         if os.environ.get("GITHUB_ACTIONS") == "true":
             for verdict in (*self._run.having(*_BROKEN), *self._run.having(Outcome.WARNED)):
                 place = locations.of_finding(self._lab.setups[verdict.setup], verdict.finding)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         calls,
         cards,
         collation,
+        comparing,
         cuts,
         director,
         divergence,

@@ -4,29 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.probes import picks, schedule, sequences, trace
 from pytest_hftrain.probes.batches import columns_of
+from pytest_hftrain.probes.comparing import Effect, compare, distance
 from pytest_hftrain.probes.live import Live, inside_training, replaced
-from pytest_hftrain.probes.noise import rounding
 from pytest_hftrain.probes.splits import train_split
 from pytest_hftrain.probes.updates import excerpt, inner_optimizer, loss_scale
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench, probe, seeded
+from pytest_hftrain.setup.patches import Patches
 
-
-@dataclass(frozen=True)
-class Agreement:
-    ratio: float
-    """The norm of the one gradient over the other's."""
-    apart: float
-    """Their distance, as a share of the second's norm."""
-    rounding: float
+# Below these, a gradient that differs does no harm that could be seen.
+_HARMLESS_RECOMPUTING, _HARMLESS_WEIGHTING = 0.01, 0.2
 
 
 def gradient(live: Live, batches: Sequence[Any]) -> torch.Tensor:
@@ -42,14 +36,11 @@ def present_gradient(live: Live) -> torch.Tensor:
     return torch.cat(parts).double() / loss_scale(live.trainer)
 
 
-def agreement(live: Live, one: torch.Tensor, other: torch.Tensor) -> Agreement | None:
-    if not other.norm() > 0:
-        return None
-    return Agreement(
-        float(one.norm() / other.norm()),
-        float((one - other).norm() / other.norm()),
-        rounding(live.trainer),
-    )
+def _nonzero_gradient(live: Live, batches: Sequence[Any]) -> torch.Tensor:
+    found = gradient(live, batches)
+    if not 0 < found.norm() < torch.inf:
+        raise CannotJudge("The batch's gradient is zero or not finite, so it cannot be compared.")
+    return found
 
 
 def _rows(batch: Any, rows: Sequence[int]) -> Any:
@@ -64,8 +55,8 @@ def _is_row_wise(bench: Bench, batch: Any, count: int) -> bool:
 
 
 @probe("accumulating the same batch twice")
-def scale(bench: Bench) -> Agreement | None:
-    """Compare two equal micro-batches with one batch that holds the rows of both."""
+def scale(bench: Bench) -> float:
+    """Return the gradient's norm for two equal micro-batches, over that for one batch of both."""
     count = picks.row_count(bench, 2)
     batch = picks.batch_of(bench, picks.rows(bench, count))
     # Where rows cannot be joined, one copy serves: its mean is that of two.
@@ -75,16 +66,17 @@ def scale(bench: Bench) -> Agreement | None:
         else batch
     )
 
-    def run(live: Live) -> Agreement | None:
+    def run(live: Live) -> float:
         live.silence_noise()
-        return agreement(live, gradient(live, [batch, batch]), gradient(live, [whole]))
+        return float(
+            gradient(live, [batch, batch]).norm() / _nonzero_gradient(live, [whole]).norm()
+        )
 
-    found = inside_training(bench, batch, run)
-    return None if isinstance(found, Raised) else found
+    return inside_training(bench, batch, run)
 
 
 @probe("accumulating unequal batches")
-def weighting(bench: Bench) -> Agreement | None:
+def weighting(bench: Bench) -> Effect | None:
     """Compare a row with few targets and one with many, one by one and together."""
     task, split = trace.task(bench), train_split(bench)
     rows = [
@@ -99,36 +91,45 @@ def weighting(bench: Bench) -> Agreement | None:
     if len(many.targets) < 2 * len(few.targets):
         return None
     whole = bench.attempt(lambda: split.batch([few.row, many.row]))
+    if isinstance(whole, Raised):
+        raise bench.gap(whole)
     if not _is_row_wise(bench, whole, 2):
         return None
 
-    def run(live: Live) -> Agreement | None:
+    def run(live: Live) -> Effect | None:
         live.silence_noise()
-        return agreement(
-            live, gradient(live, [_rows(whole, [0]), _rows(whole, [1])]), gradient(live, [whole])
+        return compare(
+            live,
+            lambda: _nonzero_gradient(live, [whole]),
+            lambda: gradient(live, [_rows(whole, [0]), _rows(whole, [1])]),
+            distance,
+            _HARMLESS_WEIGHTING,
         )
 
-    found = inside_training(bench, whole, run)
-    return None if isinstance(found, Raised) else found
+    return inside_training(bench, whole, run)
 
 
 @probe("comparing gradients with and without checkpointing")
-def checkpointing(bench: Bench) -> Agreement | None:
+def checkpointing(bench: Bench) -> Effect | None:
     """Dropout stays on: recomputing it with other random numbers is one of the faults."""
     batch = picks.first_batch(bench)
 
-    def run(live: Live) -> Agreement | None:
+    def run(live: Live) -> Effect | None:
         if not (switches := internals.checkpointing_switches(live.model)):
             return None
-        recomputed, again = gradient(live, [batch]), gradient(live, [batch])
-        if not torch.allclose(recomputed, again, rtol=1e-2, atol=1e-2 * float(again.abs().max())):
-            return None  # two equal runs differ already
-        for module, flag in switches:
-            vars(module)[flag] = False
-        return agreement(live, recomputed, gradient(live, [batch]))
+        recomputed = functools.partial(_nonzero_gradient, live, [batch])
+        if distance(recomputed(), recomputed()) > _HARMLESS_RECOMPUTING:
+            raise CannotJudge("Two equal steps give different gradients, so none can be compared.")
 
-    found = inside_training(bench, batch, run)
-    return None if isinstance(found, Raised) else found
+        def plain() -> torch.Tensor:
+            with Patches() as patches:
+                for module, flag in switches:
+                    patches.item(vars(module), flag, False)
+                return recomputed()
+
+        return compare(live, plain, recomputed, distance, _HARMLESS_RECOMPUTING)
+
+    return inside_training(bench, batch, run)
 
 
 @probe("stepping the optimizer on a gradient and on its multiple")
@@ -149,4 +150,4 @@ def ignores_scale(bench: Bench) -> bool:
     small, large = (
         inside_training(bench, batch, functools.partial(update_size, factor)) for factor in (1, 4)
     )
-    return isinstance(small, Raised) or isinstance(large, Raised) or large < 2 * small
+    return large < 2 * small

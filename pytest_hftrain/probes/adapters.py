@@ -183,3 +183,10 @@ def untrained_targets(bench: Bench) -> Untrained | None:
     if indistinct.any():
         return Untrained(ids[indistinct].tolist(), are_indistinct=True)
     return Untrained(ids[is_new.cpu().numpy()].tolist(), False) if is_new.any() else None
+
+
+def vocabulary_modules(bench: Bench) -> list[str]:
+    """Return the names of the embedding table and the output layer, as PEFT matches them."""
+    model = bench.trainer.model
+    ends = {id(model.get_input_embeddings()), id(model.get_output_embeddings())}
+    return [name.rpartition(".")[2] for name, m in model.named_modules() if id(m) in ends]

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from pytest_hftrain.core.finding import CannotJudge
+from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.probes import cards, leaks, rehearsal
 from pytest_hftrain.probes.director import Director, stage
 from pytest_hftrain.probes.leaks import Growth
@@ -39,7 +39,8 @@ def growth(bench: Bench) -> dict[str, Growth]:
         readings = _Readings(found)
         director = Director(bench, lambda step: step >= _STEPS)
         stage(bench, trainer, run.updates[:1], [readings, director])
-        bench.attempt(trainer.train)
+        if isinstance(raised := bench.attempt(trainer.train), Raised) and not run.raised:
+            raise bench.gap(raised)
     counts = {name: counts[_SETTLING:] for name, counts in readings.by_card.items()}
     if min(map(len, counts.values())) < 3:
         run.require_reached("its fourth step")

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
-from pytest_hftrain.core.finding import CannotJudge
+from pytest_hftrain.core.finding import DoesNotApply
 
 
 class Card(Protocol):
@@ -59,7 +59,7 @@ def count() -> int:
 
 def require_in_use(trainer: Any) -> None:
     if trainer.args.device.type != "cuda":
-        raise CannotJudge(f"The setup trains on {trainer.args.device}, not on a GPU.")
+        raise DoesNotApply(f"The setup trains on {trainer.args.device}, not on a GPU.")
 
 
 @contextlib.contextmanager

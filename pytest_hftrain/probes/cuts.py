@@ -15,7 +15,7 @@ from pytest_hftrain.core.finding import Frame, Raised
 from pytest_hftrain.probes import picks
 from pytest_hftrain.probes.batches import columns_of
 from pytest_hftrain.probes.gradients import leaves_of
-from pytest_hftrain.probes.live import Live, inside_training
+from pytest_hftrain.probes.live import Live, attempt_in_training, inside_training
 from pytest_hftrain.setup.bench import Bench, probe
 
 _LEAVING_THE_GRAPH = {
@@ -78,14 +78,14 @@ def cut_before(bench: Bench, parameters: frozenset[str]) -> Cut | None:
     def watch(live: Live) -> Cut | None:
         lost = {id(p): name for name, p in live.model.named_parameters() if name in parameters}
         with _CutWatch(bench, lost) as mode:
-            bench.attempt(lambda: live.forward(batch))
+            if isinstance(raised := bench.attempt(lambda: live.forward(batch)), Raised):
+                bench.gap(raised)
         found = (
             mode.cuts[kind] for kind in ("reentrant", "detached", "no_grad") if kind in mode.cuts
         )
         return next(found, None)
 
-    cut = inside_training(bench, batch, watch)
-    return None if isinstance(cut, Raised) else cut
+    return inside_training(bench, batch, watch)
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,7 @@ def blowup(bench: Bench) -> Blowup | None:
             live.forward(batch)
         return next(iter(mode.first.values()), None)
 
-    found = inside_training(bench, batch, watch)
-    return None if isinstance(found, Raised) else found
+    return inside_training(bench, batch, watch)
 
 
 def _not_finite(model: Any) -> Iterator[str]:
@@ -157,4 +156,4 @@ def backward_blowup(bench: Bench) -> Raised | None:
         with torch.autograd.set_detect_anomaly(True):
             live.update([batch])
 
-    return inside_training(bench, batch, run)
+    return attempt_in_training(bench, batch, run)

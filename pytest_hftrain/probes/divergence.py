@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from pytest_hftrain.core.finding import Raised
 from pytest_hftrain.probes import rehearsal, schedule
 from pytest_hftrain.probes.live import Live, inside_training
 from pytest_hftrain.setup.bench import Bench, probe
@@ -32,5 +31,4 @@ def losses_at_peak(bench: Bench) -> list[float]:
             live.step_optimizer(peaks)
         return losses
 
-    found = inside_training(bench, batch, run)
-    return [] if isinstance(found, Raised) else found
+    return inside_training(bench, batch, run)

@@ -40,8 +40,9 @@ def truncation(bench: Bench, split: Split) -> Cut | None:
     seen_cut = bench.sandbox.attrition.truncated
     if task.writes_text and not task.per_token:
         limit = max(len(tokens.targets) for tokens in rows)
-        full = [tokens for tokens in rows if len(tokens.targets) == limit]
-        if seen_cut[limit] or seen_cut[limit + 1]:  # collators drop a start token
+        was_cut = bench.sandbox.attrition.was_cut
+        full = [t for t in rows if len(t.targets) == limit and was_cut(t.targets.tolist())]
+        if full and (seen_cut[limit] or seen_cut[limit + 1]):  # collators drop a start token
             return _cut(full, limit, rows, loses_targets=True)
     limit = max(int(tokens.real.sum()) for tokens in rows)
     full = [tokens for tokens in rows if tokens.real.sum() == limit]

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import xxhash
 
-from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.probes.batches import columns_of
 from pytest_hftrain.probes.ragged import Array, Chunk, Ragged
 from pytest_hftrain.probes.splits import Recording, Split
@@ -108,7 +108,10 @@ def sweep(bench: Bench, split: Split) -> Reading:
     rows, seconds = bench.settings.scan_rows, bench.settings.scan_seconds
     if not isinstance(rows, int) or split.is_stream:  # a stream was read within the budget
         return read(bench, split, _order(bench, split), math.inf, math.inf)
-    return read(bench, split, _order(bench, split), max(rows, first.examined), seconds)
+    reading = read(bench, split, _order(bench, split), max(rows, first.examined), seconds)
+    if not reading.is_complete and not reading.failures:
+        bench.unread.append(f"{reading.examined:,} of {len(split):,} {split.name} rows")
+    return reading
 
 
 @probe("looking for the shortest and the longest rows")
@@ -234,4 +237,7 @@ def mixed_rows(bench: Bench, split: Split) -> Example | None:
     if split.batch_size < 2 or len(examples) < 2:
         return None
     batch = bench.attempt(lambda: split.batch([examples[0].row, examples[-1].row]))
-    return None if isinstance(batch, Raised) else example_of(examples[0].row, batch)
+    if isinstance(batch, Raised):
+        bench.gaps.append(CannotJudge("The rows do not batch together.", "collator_pads"))
+        return None
+    return example_of(examples[0].row, batch)

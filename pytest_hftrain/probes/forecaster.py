@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from pytest_hftrain.core.finding import Raised
 from pytest_hftrain.probes import noise, worst
 from pytest_hftrain.probes.batches import cropped
-from pytest_hftrain.probes.live import Live, inside_training
+from pytest_hftrain.probes.live import Live, attempt_in_training
 from pytest_hftrain.probes.remedies import Brief, Change, remedies
 from pytest_hftrain.probes.satellite import Job
 from pytest_hftrain.probes.splits import all_splits
@@ -76,7 +76,7 @@ def run(bench: Bench, job: Job) -> None:
                     facts.tried[name] = list(remedies(live, brief, name, cached))
 
     first = splits["train"].batch(brief.rows["train"])
-    if isinstance(raised := inside_training(bench, first, forecast), Raised):
+    if isinstance(raised := attempt_in_training(bench, first, forecast), Raised):
         job.report.facts = raised
 
 

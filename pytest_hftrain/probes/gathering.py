@@ -20,6 +20,8 @@ class Hoard:
     byte_count: float
     shape: tuple[int, ...]
     """Of the largest array."""
+    is_tuple: bool
+    """Whether the model gives further outputs after its scores."""
 
 
 def _arrays(gathered: Any) -> list[Any]:
@@ -55,7 +57,8 @@ def hoards(bench: Bench) -> list[Hoard]:
             shape = (round(len(split) * len(array) / max(call.rows, 1)), *inner)
             sized.append((float(np.prod(shape, dtype=float)) * array.itemsize, shape))
         if sized:
-            found.append(Hoard(split, sum(size for size, _ in sized), max(sized)[1]))
+            is_tuple = isinstance(call.prediction.predictions, tuple)
+            found.append(Hoard(split, sum(size for size, _ in sized), max(sized)[1], is_tuple))
     return found
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.probes import cards, evaluation, picks, trace, worst
-from pytest_hftrain.probes.live import Live, inside_training
+from pytest_hftrain.probes.live import Live, attempt_in_training
 from pytest_hftrain.probes.splits import Split, train_split
 from pytest_hftrain.setup.bench import Bench, probe
 
@@ -61,7 +61,7 @@ def _fit(bench: Bench, split: Split) -> Fit:
                 uses[:] = [Use(card.name, card.peak(), card.room()) for card in found]
 
         bench.progress(f"running the {count} longest {split.name} rows")
-        return inside_training(bench, small, run)
+        return attempt_in_training(bench, small, run)
 
     raised = attempt(len(rows))
     if raised is None or not cards.is_out_of_memory(raised.text):

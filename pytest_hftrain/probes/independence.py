@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.probes import examples, padding, picks, sequences, trace
 from pytest_hftrain.probes.batches import columns_of
+from pytest_hftrain.probes.comparing import Effect, compare, difference
 from pytest_hftrain.probes.guard import KernelGuard
 from pytest_hftrain.probes.live import Live, inside_training, replaced
-from pytest_hftrain.probes.noise import rounding
 from pytest_hftrain.probes.splits import Split, train_split
 from pytest_hftrain.setup.bench import Bench, probe
 from pytest_hftrain.tasks.task import NextToken, Task
 
 
-@dataclass(frozen=True)
-class Effect:
-    """How far two readings that should agree differ, as a share of how much the scores vary."""
-
-    change: float
-    noise: float
-
-    @property
-    def is_real(self) -> bool:
-        return self.change > self.noise
-
-
-def difference(one: torch.Tensor, other: torch.Tensor) -> float:
-    return float((one - other).abs().max() / one.abs().max().clamp(min=1e-12))
+def _scores(live: Live, batch: Any) -> torch.Tensor:
+    if (scores := live.scores_for(batch)) is None:
+        raise CannotJudge("The model gives no scores that could be compared.")
+    return scores
 
 
 def _without(batch: Any, task: Task, kept: torch.Tensor) -> Any:
@@ -49,7 +39,7 @@ def _without(batch: Any, task: Task, kept: torch.Tensor) -> Any:
 
 @probe("running a row with and without its padding")
 def padding_effect(bench: Bench, split: Split, rows: tuple[int, ...], index: int) -> Effect | None:
-    """Compare sequence `index` of the batch with itself unpadded. None if that cannot be run."""
+    """Compare sequence `index` of the batch with itself unpadded. None if it has no padding."""
     task = trace.task(bench)
     batch = picks.at_a_size_that_runs(bench, split, rows)
     if (
@@ -62,19 +52,21 @@ def padding_effect(bench: Bench, split: Split, rows: tuple[int, ...], index: int
     if kept.all():
         return None
 
-    def run(live: Live) -> Effect | None:
-        live.silence_noise(evaluating=True)
-        with KernelGuard(forgiving=True):
-            padded, bare = live.scores_for(batch), live.scores_for(_without(batch, task, kept))
-        if padded is None or bare is None or index >= len(bare):
-            return None
+    def apart(bare: torch.Tensor, padded: torch.Tensor) -> float:
+        if index >= min(len(bare), len(padded)):
+            raise CannotJudge("The model's scores are not one for each row.")
         padded, bare = padded[index], bare[index]
         if padded.shape != bare.shape:
             padded, bare = padded[-len(kept) :][kept.to(padded.device)], bare[-int(kept.sum()) :]
-        return Effect(difference(bare, padded), rounding(live.trainer))
+        return difference(bare, padded)
 
-    found = inside_training(bench, batch, run)
-    return None if isinstance(found, Raised) else found
+    def run(live: Live) -> Effect:
+        live.silence_noise(evaluating=True)
+        bare = functools.partial(_scores, live, _without(batch, task, kept))
+        with KernelGuard(forgiving=True):
+            return compare(live, bare, lambda: _scores(live, batch), apart)
+
+    return inside_training(bench, batch, run)
 
 
 @probe("changing the model's pad id")
@@ -97,7 +89,7 @@ def reads_pad_id(bench: Bench) -> bool:
             after = live.scores_for(batch)
         return before is not None and after is not None and not torch.equal(before, after)
 
-    return inside_training(bench, batch, run) is True
+    return inside_training(bench, batch, run)
 
 
 @probe("choosing a row with padding")
@@ -124,14 +116,14 @@ def _effect(
 ) -> Effect | None:
     def run(live: Live) -> Effect | None:
         live.silence_noise(evaluating=True)
-        one, other = live.scores_for(batch), live.scores_for(changed)
-        if one is None or other is None or not part(one).numel():
-            return None
-        # The shapes are the same, so rounding is too, unless experts or outliers are regrouped.
-        return Effect(difference(part(one), part(other)), rounding(live.trainer) / 3)
+        return compare(
+            live,
+            lambda: part(_scores(live, batch)),
+            lambda: part(_scores(live, changed)),
+            difference,
+        )
 
-    found = inside_training(bench, batch, run)
-    return None if isinstance(found, Raised) else found
+    return inside_training(bench, batch, run)
 
 
 @probe("changing a row's batch-mates")
@@ -143,7 +135,7 @@ def mate_effect(bench: Bench) -> Effect | None:
     if (
         count < 2
         or not task.targets
-        or task.name == Task.name
+        or not task.is_known
         or any(t.shape[:1] != (count,) for t in columns.values())
     ):
         return None
@@ -208,6 +200,8 @@ def neighbour_effect(bench: Bench) -> Effect | None:
         else torch.ones(width, dtype=torch.bool)
     )
     real[:boundary] = False
+    if not real.any():
+        return None
     changed = _other_tokens(batch, task, slice(1, boundary - 1))
     return _effect(bench, batch, changed, lambda scores: scores[0, -width:][real])
 

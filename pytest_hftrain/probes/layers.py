@@ -14,7 +14,7 @@ from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.probes import fixed, noise, picks, text, trace
 from pytest_hftrain.probes.batches import columns_of
 from pytest_hftrain.probes.fixed import Row
-from pytest_hftrain.probes.live import Live, inside_training
+from pytest_hftrain.probes.live import Live, attempt_in_training
 from pytest_hftrain.probes.sequences import sequences_of
 from pytest_hftrain.probes.splits import Split, usable_splits
 from pytest_hftrain.probes.updates import inner_optimizer
@@ -122,7 +122,7 @@ def pattern(name: str) -> str:
 
 @probe("measuring the model")
 def model(bench: Bench) -> Layer:
-    found = inside_training(bench, picks.first_batch(bench), _describe)
+    found = attempt_in_training(bench, picks.first_batch(bench), _describe)
     if isinstance(found, Raised):
         raise CannotJudge(f"Reading the model raised {found.kind}.", "loss_has_grad_fn")
     return found

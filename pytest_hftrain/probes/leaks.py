@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_hftrain.core.finding import CannotJudge
+from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.probes import examples, rehearsal, trace
 from pytest_hftrain.probes.batches import volume
 from pytest_hftrain.probes.director import EVENTS_STEP, STEPS, Director, stage
@@ -99,7 +99,8 @@ def _long_run(bench: Bench, run: rehearsal.Rehearsal) -> tuple[Memory, int]:
 
         director = Director(bench, enough)
         stage(bench, trainer, run.updates[:1], [watch, director])
-        bench.attempt(trainer.train)
+        if isinstance(raised := bench.attempt(trainer.train), Raised):
+            bench.gap(raised)
         state: Any = trainer.state
         by_steps = trainer.args.logging_strategy == "steps"
         return watch.facts, int(state.logging_steps if by_steps else run.steps_per_epoch)

@@ -149,7 +149,15 @@ class Live:
         noise.silence(self.trainer, evaluating)
 
 
-def inside_training(bench: Bench, batch: Any, work: Callable[[Live], T]) -> T | Raised:
+def inside_training(bench: Bench, batch: Any, work: Callable[[Live], T]) -> T:
+    """Return what `work` finds at the first step of `train()`. What it raises is a gap."""
+    found = attempt_in_training(bench, batch, work)
+    if isinstance(found, Raised):
+        raise bench.gap(found)
+    return found
+
+
+def attempt_in_training(bench: Bench, batch: Any, work: Callable[[Live], T]) -> T | Raised:
     """Call `work` in place of the first step of `train()`, and rewind afterwards.
 
     Where `train()` raises before any step, which the rehearsal reports, `work` gets the trainer

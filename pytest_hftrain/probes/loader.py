@@ -18,6 +18,7 @@ from pytest_hftrain.probes.splits import Split, stream_of
 from pytest_hftrain.probes.survey import every_chunk
 from pytest_hftrain.setup.bench import Bench, probe
 
+HANDLES_USERS_OBJECTS = True
 _MOST_ROWS = 200_000
 _MOST_WORKERS = 2
 _WORKER_SECONDS = 120
@@ -78,7 +79,10 @@ def runs_dry(bench: Bench, split: Split) -> bool:
     """Whether a stream that was read to its end gives nothing the second time."""
     if not split.is_stream or not split.is_whole:
         return False
-    return bench.attempt(lambda: list(itertools.islice(stream_of(split.loader), 1))) == []
+    again = bench.attempt(lambda: list(itertools.islice(stream_of(split.loader), 1)))
+    if isinstance(again, Raised):
+        bench.gap(again)
+    return again == []
 
 
 def _with_workers(split: Split, data: Any, workers: int, **options: Any) -> Any:

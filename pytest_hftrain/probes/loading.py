@@ -16,6 +16,7 @@ from pytest_hftrain.probes.stored import Stored
 from pytest_hftrain.probes.survey import source_of
 from pytest_hftrain.setup.bench import Bench
 
+HANDLES_USERS_OBJECTS = True
 _COMPARED = 20
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +14,13 @@ import torch
 from torch.utils._pytree import tree_map_only
 from transformers.trainer_pt_utils import nested_numpify
 
-from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.probes import rehearsal, text, trace
 from pytest_hftrain.probes.evaluation import MetricCall, duplicate, shape_of
 from pytest_hftrain.probes.objective import as_the_model_gives
 from pytest_hftrain.probes.ragged import Array
 from pytest_hftrain.setup.bench import Bench, probe, seeded
-from pytest_hftrain.tasks.task import IGNORE, MultiLabel, Regression, Span, Task, Transcription
+from pytest_hftrain.tasks.task import IGNORE, MultiLabel, Regression, Span, Transcription
 
 Scores = dict[str, float]
 _SURE = 12.0
@@ -32,6 +32,7 @@ class Trial:
     wrong: Scores
     reads_labels: bool
     """False where it has references of its own, which our few rows need not line up with."""
+    has_every_class: bool
     threshold: float | None = None
     """For several labels a row: the logit above which one counts as predicted."""
 
@@ -51,6 +52,7 @@ def _first_call(bench: Bench) -> MetricCall | None:
 
 
 def _numbers(result: Any) -> Scores:
+    result = result if isinstance(result, Mapping) else {}
     values = {
         name: value.item() if getattr(value, "ndim", 1) == 0 else value
         for name, value in result.items()
@@ -116,6 +118,13 @@ class _Maker:
                     return [made]
         return []
 
+    def pairs(self, labels: Any) -> list[tuple[Any, Any]]:
+        """Return perfect and wrong predictions in each form; none where the shapes are unknown."""
+        try:
+            return list(zip(self.forms(labels), self.forms(self.spoiled(labels)), strict=True))
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            return []
+
     def spoiled(self, labels: Any) -> Any:
         if isinstance(labels, tuple):
             return tuple(map(self.spoiled, labels))
@@ -148,14 +157,12 @@ def _scoring(bench: Bench, trainer: Any, call: MetricCall) -> Callable[..., Scor
 @probe("giving compute_metrics perfect and wrong predictions")
 def trial(bench: Bench) -> list[Trial]:
     """Return one trial for each form that perfect predictions may have."""
-    if (call := _first_call(bench)) is None or trace.task(bench).name == Task.name:
+    if (call := _first_call(bench)) is None or not trace.task(bench).is_known:
         return []
     maker, labels = _Maker(bench, call), call.prediction.label_ids
-    rights = bench.attempt(
-        lambda: list(zip(maker.forms(labels), maker.forms(maker.spoiled(labels)), strict=True))
-    )
-    trials = []
-    for right, wrong in [] if isinstance(rights, Raised) else rights:
+    task, trials = maker.task, []
+    has_every_class = task.one_class_per_row and len(np.unique(labels)) >= (task.classes or 2)
+    for right, wrong in maker.pairs(labels):
         results = []
         for predictions, changes in (
             (right, {}),
@@ -171,7 +178,9 @@ def trial(bench: Bench) -> list[Trial]:
                     if trace.trace(bench).squashing == ""
                     else None
                 )
-            trials.append(Trial(results[0], results[1], results[2] != results[0], threshold))
+            trials.append(
+                Trial(results[0], results[1], results[2] != results[0], has_every_class, threshold)
+            )
     return trials
 
 
@@ -206,15 +215,22 @@ def _threshold(maker: _Maker, labels: Array, score: Callable[..., Scores | None]
 @probe("calling compute_metrics again")
 def remembered(bench: Bench) -> list[str]:
     """Return the metrics that come out otherwise for the same predictions, after other ones."""
-    if (call := _first_call(bench)) is None or trace.task(bench).name == Task.name:
+    if (call := _first_call(bench)) is None:
         return []
     maker, labels = _Maker(bench, call), call.prediction.label_ids
-    forms = bench.attempt(lambda: [maker.forms(labels)[0], maker.forms(maker.spoiled(labels))[0]])
-    if isinstance(forms, Raised):
-        return []
-    with bench.borrowed() as trainer:
-        score = _scoring(bench, trainer, call)
-        first, again, _, last = (score(forms[index]) or {} for index in (0, 0, 1, 0))
+    # Where none can be made up, the evaluation's own predictions serve, in both orders.
+    own = call.prediction.predictions
+    for forms in (
+        *maker.pairs(labels),
+        (own, tree_map_only(np.ndarray, lambda a: a[::-1].copy(), own)),
+    ):
+        with bench.borrowed() as trainer:
+            score = _scoring(bench, trainer, call)
+            first, again, other, last = (score(forms[index]) for index in (0, 0, 1, 0))
+        if first is not None and again is not None and other is not None and last is not None:
+            break
+    else:
+        raise CannotJudge("compute_metrics raises on any predictions but the evaluation's own.")
     steady = [name for name in first if first[name] == again.get(name) and "best" not in name]
     return [
         name

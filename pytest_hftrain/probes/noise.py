@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from pytest_hftrain.setup.patches import Patches
+
 _NOISE_SETTINGS = ("dropout", "layerdrop", "drop_path", "drop_prob", "jitter", "neftune_noise")
 
 
@@ -46,16 +48,6 @@ def rates(model: Any) -> set[float]:
     }
 
 
-def rounding(trainer: Any) -> float:
-    """Return the relative difference that rounding alone can make between two passes."""
-    arguments = trainer.args
-    kinds = {parameter.dtype for parameter in trainer.model.parameters()}
-    if arguments.bf16 or torch.bfloat16 in kinds or torch.int8 in kinds:
-        return 0.15
-    is_coarse = arguments.fp16 or kinds & {torch.float16, torch.uint8}
-    return 0.03 if is_coarse or arguments.device.type != "cpu" else 2e-5
-
-
 def parameters_of(trainer: Any) -> dict[str, torch.nn.Parameter]:
     models = models_of(trainer).items()
     return {name: p for owner, model in models for name, p in model.named_parameters(owner)}
@@ -72,20 +64,20 @@ def epsilon(trainer: Any) -> float:
     return torch.finfo(torch.float16 if is_half else torch.float32).eps
 
 
-def jitter(model: Any) -> None:
+def jitter(model: Any, generator: torch.Generator | None = None) -> Patches:
     """Round each layer's output another way, as other kernels and thread counts do."""
 
     def shake(module: Any, args: Any, output: Any) -> Any:
         if not isinstance(output, torch.Tensor) or not output.is_floating_point():
             return output
-        factor = (
-            1
-            + (torch.rand_like(output, dtype=torch.float32) - 0.5)
-            * torch.finfo(output.dtype).eps
-            * 2
-        )
-        return (output * factor).to(output.dtype)
+        # An 8-bit layer rounds its inputs too, whatever it returns them as.
+        is_8_bit = getattr(getattr(module, "weight", None), "dtype", None) == torch.int8
+        spacing = torch.finfo(torch.bfloat16 if is_8_bit else output.dtype).eps
+        draws = torch.rand(output.shape, generator=generator).to(output.device)
+        return (output * (1 + (draws - 0.5) * spacing * 2)).to(output.dtype)
 
+    patches = Patches()
     for module in model.modules():
         if next(module.parameters(recurse=False), None) is not None:
-            module.register_forward_hook(shake)
+            patches.callback(module.register_forward_hook(shake).remove)
+    return patches

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from pytest_hftrain.core.finding import Raised
 from pytest_hftrain.probes import accumulation, picks, trace
 from pytest_hftrain.probes.batches import columns_of
+from pytest_hftrain.probes.comparing import rounding
 from pytest_hftrain.probes.guard import last_operation
 from pytest_hftrain.probes.live import Live, Pass, inside_training, replaced
-from pytest_hftrain.probes.noise import rounding
 from pytest_hftrain.probes.substitution import Substitution
 from pytest_hftrain.setup.bench import Bench, probe, seeded
 from pytest_hftrain.setup.patches import Patches
@@ -40,7 +39,7 @@ class Objective:
     """Our own loss, of the model as it is."""
     reference_gap: float | None = None
     """The mean distance, in nats a token, from a reference model that the loss consults."""
-    rounding: float = 0.0
+    reference_noise: float = 0.0
 
 
 @probe("trying the loss on right and wrong answers")
@@ -53,11 +52,10 @@ def objective(bench: Bench) -> Objective:
 
 def _examine(task: Task, batch: Any, found: Objective, live: Live) -> None:
     live.silence_noise()
-    found.rounding = rounding(live.trainer)
     references = _note_references(live)
     with seeded():
         first = live.forward(batch)
-    found.reference_gap = _reference_gap(task, first, references)
+    _compare_with_reference(task, batch, first, references, live, found)
     if first.scores is not None and task.targets:
         scores = first.scores.detach().float()
         own = _own_loss(task, scores, first.batch)
@@ -165,10 +163,17 @@ def _note_references(live: Live) -> list[tuple[Any, Any]]:
     return outputs
 
 
-def _reference_gap(task: Task, first: Pass, references: list[tuple[Any, Any]]) -> float | None:
+def _compare_with_reference(
+    task: Task,
+    batch: Any,
+    first: Pass,
+    references: list[tuple[Any, Any]],
+    live: Live,
+    found: Objective,
+) -> None:
     """A reference is another model, or the same one without its adapter, run without gradients."""
     if not task.answers or first.call is None:
-        return None
+        return
     ids = first.batch[task.tokens]
     passes = references + [(call.kwargs, call.output) for call in first.calls if not call.with_grad]
     others = [
@@ -184,10 +189,20 @@ def _reference_gap(task: Task, first: Pass, references: list[tuple[Any, Any]]) -
 
     policy, reference = per_token(first.call.output), per_token(others[-1]) if others else None
     if policy is None or reference is None:
-        return None
-    return float(
-        (policy.detach() - reference).abs().sum() / first.batch[task.answers].sum().clamp(min=1)
-    )
+        return
+
+    def apart(one: Any, other: Any) -> float:
+        tokens = first.batch[task.answers].sum().clamp(min=1)
+        return float((one.detach() - other.detach()).abs().sum() / tokens)
+
+    def again() -> Any:
+        with seeded():
+            call = live.forward(batch).call
+        return call and per_token(call.output)
+
+    found.reference_gap = apart(policy, reference)
+    if found.reference_gap:
+        found.reference_noise = rounding(live.model, again, policy, apart)
 
 
 @probe("trying the settings that are zero")
@@ -208,5 +223,4 @@ def zero_factors(bench: Bench) -> list[str]:
                     found += [name] if accumulation.gradient(live, [batch]).any() else []
         return found
 
-    found = inside_training(bench, batch, run)
-    return [] if isinstance(found, Raised) else found
+    return inside_training(bench, batch, run)

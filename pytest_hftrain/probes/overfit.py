@@ -11,7 +11,7 @@ import torch
 
 from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.probes import examples, picks, trace
-from pytest_hftrain.probes.live import Live, Pass, inside_training
+from pytest_hftrain.probes.live import Live, Pass, attempt_in_training
 from pytest_hftrain.probes.splits import train_split
 from pytest_hftrain.setup.bench import Bench, probe, seeded
 from pytest_hftrain.tasks.task import Rollouts, Task
@@ -21,6 +21,11 @@ _LARGEST_CONTROL = 400_000_000
 # How many times its starting rate an attempt may reach.
 _BOLD, _STEADY, _GENTLE = 30, 4, 1
 _PATIENCE = 12
+# The last norm of a new network bounds its scores. Until that has grown, a large vocabulary
+# dominates the loss, and nothing pulls the rows' own tokens apart.
+_GAIN_RATE = 0.1
+# The last attempt goes on while its loss still falls, up to this many times its steps.
+_MOST_OVERTIME = 3
 _LARGE_VOCABULARY = 20_000
 # Without an accuracy to go by, the batch counts as learned when this share of the loss is gone.
 _ENOUGH_DROP, _ENOUGH_FOR_ANSWERS = 0.9, 0.5
@@ -94,7 +99,7 @@ def attempts(bench: Bench) -> list[Attempt]:
         skip = 0 if attempt.rows == count and done < len(ladder) else done * count
         batch = picks.batch_of(bench, picks.rows(bench, attempt.rows, skip), _WIDTH)
         fit = functools.partial(_fit, bench, task, batch, attempt, done == len(ladder))
-        attempt.raised = inside_training(bench, batch, fit)
+        attempt.raised = attempt_in_training(bench, batch, fit)
         if attempt.fitted or attempt.raised:
             return ladder[:done]
     return ladder
@@ -116,16 +121,18 @@ class _Learner:
     meant for thousands of steps. Each weight starts at a rate that is inverse to its fan-in.
     """
 
-    def __init__(self, parameters: list[torch.nn.Parameter], most_boost: float) -> None:
+    def __init__(self, parameters: list[torch.nn.Parameter], most_boost: float, task: Task) -> None:
         self._most_boost = most_boost
         self._parameters = parameters
         self._masters = [p.data if p.dtype == torch.float32 else p.data.float() for p in parameters]
         widths = sorted(p[0].numel() for p in parameters if p.ndim > 1) or [64]
         usual = max(widths[len(widths) // 2], 32)
         groups: dict[float, list[torch.Tensor]] = {}
+        gains = [m for m in self._masters if m.ndim == 1 and 0.9 < m.min() <= m.max() < 1.1]
         for master in self._masters:
             fan_in = max(master[0].numel(), 32) if master.ndim > 1 else usual
-            groups.setdefault(0.05 / fan_in, []).append(master)
+            is_last_gain = task.predicts_tokens and bool(gains) and master is gains[-1]
+            groups.setdefault(_GAIN_RATE if is_last_gain else 0.05 / fan_in, []).append(master)
         self._rates = list(groups)
         self._adam = torch.optim.Adam(
             [{"params": group, "lr": rate} for rate, group in groups.items()],
@@ -164,8 +171,10 @@ def _fit(bench: Bench, task: Task, batch: Any, attempt: Attempt, is_last: bool, 
             parameter.requires_grad_(True)
     if not is_last:
         _spare_large_tables(live.model)
-    learner = _Learner([p for p in live.model.parameters() if p.requires_grad], attempt.most_boost)
-    for step in range(attempt.most_steps + 1):
+    trained = [p for p in live.model.parameters() if p.requires_grad]
+    learner = _Learner(trained, attempt.most_boost, task)
+    has_overtime = is_last and task.measure == "accuracy"
+    for step in range(attempt.most_steps * (_MOST_OVERTIME if has_overtime else 1) + 1):
         with seeded():  # what noise is left is then the same at every step
             trip = live.update([batch])[0]
         loss = trip.loss.detach().float().mean().item()
@@ -173,7 +182,7 @@ def _fit(bench: Bench, task: Task, batch: Any, attempt: Attempt, is_last: bool, 
             return
         attempt.losses.append(loss)
         attempt.fitted = _is_fitted(bench, task, live, trip, attempt)
-        if attempt.fitted or (attempt.has_stalled and not is_last):
+        if attempt.fitted or (attempt.has_stalled and (not is_last or step >= attempt.most_steps)):
             return
         bench.progress(f"overfitting one batch, step {step + 1}, loss {loss:.3g}")
         learner.step(loss)

@@ -159,7 +159,7 @@ def loss_counts_padding(bench: Bench, split: Split, search: Search[Misuse]) -> b
                 losses.append(live.forward(version).loss.detach().float().mean().item())
         return not math.isclose(losses[0], losses[1], rel_tol=1e-6)
 
-    return inside_training(bench, batch, run) is not False
+    return inside_training(bench, batch, run)
 
 
 def side(bench: Bench, rows: tuple[int, ...]) -> Literal["left", "right"]:

@@ -8,7 +8,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_hftrain.core.finding import CannotJudge, Frame
+from pytest_hftrain.core.finding import Frame
 from pytest_hftrain.core.frames import is_users
 from pytest_hftrain.probes import rehearsal, rollouts
 from pytest_hftrain.probes.director import Director, stage
@@ -65,8 +65,9 @@ def stray(bench: Bench) -> Stray | None:
             raised = bench.attempt(train_and_evaluate)
         except Misplaced as fault:
             return _describe(bench, trainer, fault)
-        if raised and not trainer.state.global_step:
-            raise CannotJudge(f"The step raised {raised.kind} while its tensors were followed.")
+        if raised:
+            run.require_reached("its second step")
+            raise bench.gap(raised)
     return None
 
 

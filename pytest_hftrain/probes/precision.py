@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,16 +10,16 @@ import torch
 
 from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.probes import accumulation, picks, rehearsal, schedule, updates
-from pytest_hftrain.probes.batches import columns_of
-from pytest_hftrain.probes.live import Live, inside_training, replaced
-from pytest_hftrain.probes.noise import models_of, rounding
-from pytest_hftrain.setup import internals
+from pytest_hftrain.probes.comparing import distance, in_float32
+from pytest_hftrain.probes.live import Live, attempt_in_training
+from pytest_hftrain.probes.noise import epsilon
 from pytest_hftrain.setup.bench import Bench, probe
-from pytest_hftrain.setup.patches import Patches
 
 _WIDTH = 256
 # A loss scaler halves its scale at each overflow, from 65,536.
 _MOST_STEPS, _ENOUGH_UPDATES = 24, 3
+# Here rounding is what is measured, so these say how much of it a sound step has.
+_USUAL_UNDER_BF16, _USUAL_OTHERWISE = 0.15, 0.03
 
 
 def description(trainer: Any) -> list[str]:
@@ -66,7 +65,7 @@ def steps(bench: Bench) -> Steps:
         found.changed = len(updates.differing(before, after))
         found.not_finite = [name for name, part in after.items() if not math.isfinite(part.sum())]
 
-    found.raised = inside_training(bench, batches[0], run)
+    found.raised = attempt_in_training(bench, batches[0], run)
     return found
 
 
@@ -81,7 +80,6 @@ class Comparison:
 @probe("comparing with full precision")
 def comparison(bench: Bench) -> Comparison | Raised:
     batch = _batches(bench)[0]
-    floats = {n: t.float() for n, t in columns_of(batch).items() if t.is_floating_point()}
 
     def measure(live: Live, given: Any) -> tuple[float, torch.Tensor]:
         scaler = getattr(live.trainer.accelerator, "scaler", None)
@@ -95,32 +93,11 @@ def comparison(bench: Bench) -> Comparison | Raised:
 
     def run(live: Live) -> Comparison:
         live.silence_noise()
-        coarseness = rounding(live.trainer)
+        is_coarsest = epsilon(live.trainer) >= torch.finfo(torch.bfloat16).eps
         loss, gradient = measure(live, batch)
-        with Patches() as patches:
-            _to_full_precision(live, patches)
-            full_loss, full = measure(live, replaced(batch, floats))
-        return Comparison(
-            loss, full_loss, float((gradient - full).norm() / full.norm()), coarseness
-        )
+        with in_float32(live):
+            full_loss, full = measure(live, batch)
+        usual = _USUAL_UNDER_BF16 if is_coarsest else _USUAL_OTHERWISE
+        return Comparison(loss, full_loss, distance(full, gradient), usual)
 
-    return inside_training(bench, batch, run)
-
-
-def _to_full_precision(live: Live, patches: Patches) -> None:
-    """Quantized weights stay so: their rounding is the model, and not the arithmetic."""
-
-    def never(original: Callable[..., None], *args: Any) -> None:
-        original(*args[:-1], False)
-
-    live.model.zero_grad()
-    patches.around(torch, "set_autocast_enabled", never)
-    patches.enter_context(internals.uncompiled())
-    for module in (m for model in models_of(live.trainer).values() for m in model.modules()):
-        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            if tensor.is_floating_point() and not hasattr(tensor, "quant_state"):
-                tensor.data = tensor.data.float()  # the rewind puts the original back
-        if hasattr(module, "compute_dtype"):
-            vars(module)["compute_dtype"] = torch.float32
-        if "flash" in internals.attention_of(config := vars(module).get("config")):
-            internals.use_attention(config, "sdpa")
+    return attempt_in_training(bench, batch, run)

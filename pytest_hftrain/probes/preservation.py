@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from pytest_hftrain.core.finding import CannotJudge, Raised
+from pytest_hftrain.core.finding import DoesNotApply, Raised
 from pytest_hftrain.probes import collation, examples, trace
 from pytest_hftrain.probes.batches import columns_of, copied
 from pytest_hftrain.probes.collation import Search
@@ -42,7 +42,10 @@ def is_random(bench: Bench, split: Split, rows: list[int]) -> bool:
     readings = []
     for seed in range(4):
         with seeded(seed):
-            readings.append(columns_of(bench.attempt(lambda: split.batch(rows))))
+            batch = bench.attempt(lambda: split.batch(rows))
+        if isinstance(batch, Raised):
+            bench.gap(batch)
+        readings.append(columns_of(batch))
     return not all(same_batch(readings[0], other) for other in readings[1:])
 
 
@@ -56,7 +59,7 @@ def same_batch(one: Mapping[str, torch.Tensor], other: Mapping[str, torch.Tensor
 def changes(bench: Bench, split: Split) -> Search[Change]:
     task = trace.task(bench)
     if not task.tokens and not task.targets:
-        raise CannotJudge("The batches have neither tokens nor targets to follow.")
+        raise DoesNotApply("The batches have neither tokens nor targets to follow.")
     return collation.search(bench, split, functools.partial(_change, bench, split, task))
 
 

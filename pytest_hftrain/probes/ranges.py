@@ -12,7 +12,7 @@ from pytest_hftrain.core.finding import Raised
 from pytest_hftrain.probes import examples, picks, trace
 from pytest_hftrain.probes.batches import cropped
 from pytest_hftrain.probes.guard import BOUNDS, KernelGuard
-from pytest_hftrain.probes.live import Live, inside_training
+from pytest_hftrain.probes.live import Live, attempt_in_training
 from pytest_hftrain.probes.ragged import Array, Ragged
 from pytest_hftrain.probes.splits import Split, usable_splits
 from pytest_hftrain.probes.survey import Hits, Rule, survey
@@ -69,14 +69,26 @@ def outside(bench: Bench, column: str, limit: float, allowed: int | None = None)
 def breaks_the_model(bench: Bench, found: Scan, width: int | None = None) -> bool:
     """Run the first offender behind the guard: the model may remap, clamp or cut it."""
     first = found.padded or (found.broken[0].split, found.broken[0].rows[:1])
-    return raises(bench, first[0], tuple(first[1]), width)
+    return confirms(bench, found, raises(bench, first[0], tuple(first[1]), width))
+
+
+def confirms(bench: Bench, found: Scan, outcome: Raised | bool | None) -> bool:
+    """Return whether a trial bears a suspicion out. An error that any row gets does not."""
+    if not isinstance(outcome, Raised):
+        return bool(outcome)
+    usual = trace.trace(bench).raised
+    has_sound_rows = all(hits.share < 0.5 for hits in found.broken)
+    is_usual = usual and (usual.kind, usual.frames[-1:]) == (outcome.kind, outcome.frames[-1:])
+    if "out of memory" in outcome.text or (has_sound_rows and is_usual):
+        raise bench.gap(outcome)
+    return True
 
 
 @probe("trying a suspect row on the model")
-def raises(bench: Bench, split: Split, rows: tuple[int, ...], width: int | None) -> bool:
+def raises(bench: Bench, split: Split, rows: tuple[int, ...], width: int | None) -> Raised | None:
     batch = picks.at_a_size_that_runs(bench, split, rows)
     if isinstance(batch, Raised):
-        return True
+        return batch
     if width and trace.trace(bench).may_crop:
         batch = cropped(batch, width, trace.has_decoder(bench.trainer.model))
 
@@ -84,7 +96,7 @@ def raises(bench: Bench, split: Split, rows: tuple[int, ...], width: int | None)
         with KernelGuard():
             live.forward(batch)
 
-    return inside_training(bench, batch, run) is not None
+    return attempt_in_training(bench, batch, run)
 
 
 def heads(bench: Bench) -> list[Head]:
@@ -153,4 +165,4 @@ def rewards_negative(bench: Bench, found: Scan) -> bool:
             live.forward(batch)
         return guard.averages_negative_targets
 
-    return inside_training(bench, batch, run) is not False
+    return confirms(bench, found, attempt_in_training(bench, batch, run))

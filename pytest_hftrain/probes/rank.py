@@ -21,7 +21,6 @@ from pytest_hftrain.probes.splits import all_splits
 from pytest_hftrain.probes.trace import has_decoder
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench
-from pytest_hftrain.setup.files import NATIVE_WRITE
 from pytest_hftrain.setup.patches import Patches
 
 _STEPS = EVENTS_STEP + 1
@@ -127,11 +126,7 @@ def _train(
 
     def note_write(event: str, args: tuple[Any, ...]) -> None:
         replaces = event == "open" and args[2] & os.O_TRUNC
-        if (
-            (replaces or event == NATIVE_WRITE)
-            and isinstance(args[0], str | os.PathLike)
-            and not facts.ran
-        ):
+        if replaces and isinstance(args[0], str | os.PathLike) and not facts.ran:
             facts.written.add(os.path.abspath(args[0]).removeprefix(folder + os.sep))
 
     director = Director(bench, lambda step: step >= _STEPS, evaluates=plan is not None, saves=True)
@@ -158,4 +153,4 @@ def _take_gradient(bench: Bench, brief: Brief, batch: Any, facts: Facts) -> None
                 parameter.data = brief.weights[name].to(parameter.device)
         facts.gradient, facts.loss = accumulation.gradient(alive, [batch]), alive.last_loss
 
-    live.inside_training(bench, batch, take)
+    live.attempt_in_training(bench, batch, take)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import pickle
 import socket
@@ -24,8 +25,8 @@ from pytest_hftrain.probes import (
     trace,
     updates,
 )
-from pytest_hftrain.probes.live import Live, inside_training
-from pytest_hftrain.probes.noise import rounding
+from pytest_hftrain.probes.comparing import distance, rounding
+from pytest_hftrain.probes.live import Live, attempt_in_training
 from pytest_hftrain.probes.rank import Brief, Facts
 from pytest_hftrain.probes.satellite import Flight, Report
 from pytest_hftrain.setup import internals
@@ -67,10 +68,11 @@ def reference(bench: Bench) -> Reference:
 
     def run(live: Live) -> None:
         live.silence_noise()
-        found.rounding = rounding(live.trainer)
         random = provenance.random_parameters(bench, live.trainer)
         found.weights = {name: p.detach().to("cpu", copy=True) for name, p in random.items()}
         alone = [accumulation.gradient(live, [batch]) for batch in batches]
+        again = functools.partial(accumulation.gradient, live, batches[:1])
+        found.rounding = rounding(live.model, again, alone[0], distance) if alone[0].any() else 0.0
         found.batches, found.gradients = batches, [torch.stack(alone).mean(0)]
         found.sizes = {name: len(part) for name, part in updates.excerpts(live.model).items()}
         if joined:
@@ -78,8 +80,7 @@ def reference(bench: Bench) -> Reference:
             found.joined_loss = live.last_loss
         found.gradients.append(accumulation.gradient(live, batches))
 
-    inside_training(bench, batches[0], run)
-    return found
+    return Reference() if attempt_in_training(bench, batches[0], run) else found
 
 
 @probe("following the loader through an epoch")

@@ -12,11 +12,13 @@ from transformers import PreTrainedModel
 
 from pytest_hftrain.core.finding import Raised
 from pytest_hftrain.probes import adapters, calls, rehearsal
-from pytest_hftrain.probes.independence import difference
-from pytest_hftrain.probes.noise import rounding
+from pytest_hftrain.probes.comparing import Effect, difference, judged, rounding
 from pytest_hftrain.probes.updates import excerpt
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench, probe
+
+_HARMLESS = 1e-4
+"""Outputs that differ by a smaller share are the same."""
 
 
 @dataclass
@@ -28,9 +30,8 @@ class Reload:
     """Weights of the reloaded model that the checkpoint did not supply."""
     is_libraries_doing: bool = False
     """Whether a stock class has a place for every lost weight, and reported none missing."""
-    change: float | None = None
-    merged_change: float | None = None
-    rounding: float = 0.0
+    effect: Effect | None = None
+    merged_effect: Effect | None = None
     raised: Raised | None = None
 
 
@@ -40,9 +41,10 @@ def reload(bench: Bench) -> Reload:
     has_adapter = bool(adapters.peft_facts(bench).active)
     noted = len(bench.sandbox.loads.models), len(bench.sandbox.loads.states)
     with bench.borrowed() as trainer:
-        found.rounding = rounding(trainer)
         found.raised = bench.attempt(functools.partial(_reload, trainer, run, has_adapter, found))
     del bench.sandbox.loads.models[noted[0] :], bench.sandbox.loads.states[noted[1] :]
+    if run.saved.outputs_raised:
+        bench.gap(run.saved.outputs_raised)
     return found
 
 
@@ -78,9 +80,11 @@ def _reload(trainer: Any, run: rehearsal.Rehearsal, has_adapter: bool, found: Re
     )
     if saved.outputs is None:
         return
-    found.change = _change(trainer, model, run)
+    # The same weights in the same kernels give the same bits. A saved prompt takes other kernels.
+    is_exact = trainer.args.device.type == "cpu" and not learns_prompt
+    found.effect = _effect(trainer, model, run, _HARMLESS, is_exact)
     if has_adapter and _merge(model):
-        found.merged_change = _change(trainer, model, run)
+        found.merged_effect = _effect(trainer, model, run, 2 * _HARMLESS, is_exact=False)
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -89,10 +93,19 @@ def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
     )
 
 
-def _change(trainer: Any, model: Any, run: rehearsal.Rehearsal) -> float:
-    trained, given = run.saved.outputs, calls.outputs(trainer, model, run.calls)
-    assert trained is not None
-    return difference(trained, given) if given is not None and given.shape == trained.shape else 1.0
+def _effect(
+    trainer: Any, model: Any, run: rehearsal.Rehearsal, least: float, is_exact: bool
+) -> Effect:
+    def apart(one: torch.Tensor | None, other: torch.Tensor | None) -> float:
+        return 1.0 if one is None or other is None else difference(one, other)
+
+    read = functools.partial(calls.outputs, trainer, model, run.calls)
+    given = read()
+
+    def control() -> float:
+        return apart(given, read()) if is_exact else rounding(model, read, given, apart)
+
+    return judged(apart(run.saved.outputs, given), control, least)
 
 
 def _from_pretrained(trainer: Any, folder: str, found: Reload) -> Any:
@@ -106,8 +119,9 @@ def _from_pretrained(trainer: Any, folder: str, found: Reload) -> Any:
         original, torch.float32 if len(set(dtypes.values())) > 1 else original.dtype
     )
     model, info = type(original).from_pretrained(folder, output_loading_info=True, **options)
-    for name, parameter in model.named_parameters():
-        parameter.data = parameter.data.to(dtypes.get(name, parameter.dtype))
+    dtypes |= {name: buffer.dtype for name, buffer in original.named_buffers()}
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        tensor.data = tensor.data.to(dtypes.get(name, tensor.dtype))
     found.random = sorted(set(info["missing_keys"]) & dict(model.named_parameters()).keys())
     return model.to(original.device)
 

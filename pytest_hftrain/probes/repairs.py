@@ -14,6 +14,7 @@ from pytest_hftrain.probes.evaluation import duplicate
 from pytest_hftrain.setup.bench import Bench, probe
 from pytest_hftrain.tasks.task import IGNORE
 
+HANDLES_USERS_OBJECTS = True
 Repair = Literal["first", "argmax", "unmask", "squeeze", "threshold"]
 
 

@@ -16,9 +16,8 @@ from pytest_hftrain.core.finding import Frame, Raised
 from pytest_hftrain.core.frames import is_users
 from pytest_hftrain.probes import evaluation, picks, trace
 from pytest_hftrain.probes.batches import columns_of, copied, cropped
-from pytest_hftrain.probes.independence import difference
+from pytest_hftrain.probes.comparing import difference, judged, rounding
 from pytest_hftrain.probes.live import Live, inside_training
-from pytest_hftrain.probes.noise import rounding
 from pytest_hftrain.setup.bench import Bench, probe, seeded
 
 
@@ -93,11 +92,19 @@ def repeat(bench: Bench) -> Repeat | None:
         draws = _Draws()
         with draws:
             first = predict(1)
-        pairs = list(zip(first, predict(2), strict=True))
-        if not pairs:
+        if not first:
             return None
-        change = max(difference(a, b) if a.shape == b.shape else 1.0 for a, b in pairs)
-        if not change > (1e-5 if draws.first else rounding(live.trainer)):
+
+        def apart(one: list[torch.Tensor], other: list[torch.Tensor]) -> float:
+            return max(map(difference, one, other))
+
+        def control() -> float:
+            """Only a GPU's kernels may round otherwise from one call to the next."""
+            is_exact = draws.first or trainer.args.device.type == "cpu"
+            return 0.0 if is_exact else rounding(live.model, lambda: predict(1), first, apart)
+
+        change = apart(first, predict(2))
+        if not judged(change, control, 1e-5).is_real:
             return Repeat(0.0)
         operation, stack = draws.first or ("", traceback.StackSummary())
         is_stock = bool(stack) and "modeling_" in Path(file := stack[-1].filename).name
@@ -110,5 +117,4 @@ def repeat(bench: Bench) -> Repeat | None:
             is_architecture=is_stock and not is_users(file),
         )
 
-    found = inside_training(bench, batch, run)
-    return None if isinstance(found, Raised) else found
+    return inside_training(bench, batch, run)

@@ -79,12 +79,8 @@ def step(bench: Bench) -> Layer:
     runs = []
     for variant in range(3):
         batches = _update(bench, 0, variant)
-        found = inside_training(
-            bench, batches[0], functools.partial(_step, bench, batches, variant)
-        )
-        if isinstance(found, Raised):
-            raise CannotJudge(f"The step raised {found.kind} on the fixed rows.")
-        runs.append(found)
+        work = functools.partial(_step, bench, batches, variant)
+        runs.append(inside_training(bench, batches[0], work))
     epsilon, whole = noise.epsilon(bench.trainer), runs[0]["gradient norm"]
 
     def floor(name: str, size: float) -> float:

@@ -35,5 +35,5 @@ def watch_rewards(trainer: Any, patches: Patches) -> Rewards:
         facts.values.update(given.flatten()[:64].tolist())
         return given.nan_to_num() + torch.rand_like(given) if tied.all() else given
 
-    patches.around(trainer, internals.REWARD_METHOD, rewards)
+    patches.around(trainer, internals.REWARD_METHOD, rewards, optional=True)  # GRPO's and RLOO's
     return facts

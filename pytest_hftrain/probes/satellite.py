@@ -23,7 +23,7 @@ from typing import Any
 import psutil
 
 from pytest_hftrain.core import processes
-from pytest_hftrain.core.finding import Frame, Raised
+from pytest_hftrain.core.finding import Frame, NoVerdict, Raised
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.setup.bench import Bench, Poisoned
 from pytest_hftrain.setup.patches import Patches
@@ -44,6 +44,7 @@ class Report:
     facts: Any = None
     raised: Raised | None = None
     raised_at: float = 0.0
+    ending: NoVerdict | None = None
     stack: tuple[Frame, ...] = ()
     """Where it was when it had to be stopped."""
     waits_in: str = ""
@@ -123,6 +124,9 @@ def fly(
         process.kill()
         process.wait()
     written = {report.rank: report for report in _reports(folder)}
+    for report in written.values():
+        if report.ending:
+            raise report.ending
     flight.reports = [written.get(rank, Report(rank)) for rank in range(count)]
     flight.output = "\n".join((folder / "output").read_text("utf-8", "replace").splitlines()[-12:])
     return flight
@@ -169,7 +173,9 @@ def main() -> None:
     job = Job(folder, Report(int(os.environ.get("RANK", "0"))))
     report, settings = job.report, Settings(**order["settings"])
     sys.path[:] = order["path"]
-    sandbox = Sandbox(settings, folder, owns_process=True, is_shared=True)
+    sandbox = Sandbox(settings, folder, owns_process=True)
+
+    sandbox.containment.files.on_new_cache = None  # it has the rights of whoever started it
 
     def announce(_: list[str], doing: str) -> None:
         report.doing = doing
@@ -187,9 +193,12 @@ def main() -> None:
 
     threading.Thread(target=_stand_by, args=(job, sandbox), daemon=True).start()
     with sandbox.entered(), contextlib.suppress(Poisoned):
-        report.raised = bench.attempt(work)
+        try:
+            report.raised = bench.attempt(work)
+        except NoVerdict as ending:
+            report.ending = ending
     report.raised = bench.device_fault.raised if bench.device_fault else report.raised
-    report.raised_at, report.is_done = time.time(), report.raised is None
+    report.raised_at, report.is_done = time.time(), not (report.raised or report.ending)
     job.save()
     os._exit(0 if report.is_done else 1)  # a broken process group would hang a tidy exit
 

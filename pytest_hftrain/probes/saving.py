@@ -31,6 +31,7 @@ class Saved:
     """How many checkpoints the whole run leaves on disk."""
     weights: Mapping[str, Array] = field(default_factory=dict)
     outputs: torch.Tensor | None = None
+    outputs_raised: Raised | None = None
     state: Mapping[str, Any] = field(default_factory=dict)
     """The numbers that the user's own objects held."""
     not_loaded_at_end: list[str] = field(default_factory=list)
@@ -73,7 +74,9 @@ class SaveWatch(TrainerCallback):  # type: ignore[misc]
         facts.byte_count = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         facts.weights, facts.state = updates.excerpts(trainer.model), plain_state(trainer)
         found = self._bench.attempt(lambda: calls.outputs(trainer, trainer.model, self._calls))
-        facts.outputs = None if isinstance(found, Raised) else found
+        facts.outputs, facts.outputs_raised = (
+            (None, found) if isinstance(found, Raised) else (found, None)
+        )
 
     def explain_failure(self) -> None:
         trainer = self._trainer

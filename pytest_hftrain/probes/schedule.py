@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
 import time
 import warnings
@@ -13,7 +13,7 @@ import numpy as np
 
 from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.probes import picks
-from pytest_hftrain.probes.live import Live, inside_training
+from pytest_hftrain.probes.live import Live, attempt_in_training, inside_training
 from pytest_hftrain.probes.updates import inner_optimizer
 from pytest_hftrain.setup.bench import Bench, probe
 
@@ -48,7 +48,9 @@ class Schedule:
 @probe("playing the schedule through the planned run")
 def schedule(bench: Bench) -> Schedule:
     found = Schedule()
-    found.raised = inside_training(bench, picks.first_batch(bench), lambda live: _play(live, found))
+    found.raised = attempt_in_training(
+        bench, picks.first_batch(bench), lambda live: _play(live, found)
+    )
     return found
 
 
@@ -116,11 +118,10 @@ def late_thaw(bench: Bench) -> Thaw | None:
     callbacks = bench.trainer.callback_handler.callbacks
     if all(type(callback).__module__.startswith("transformers.") for callback in callbacks):
         return None
-    found = inside_training(bench, picks.first_batch(bench), _advance)
-    return None if isinstance(found, Raised) else found
+    return inside_training(bench, picks.first_batch(bench), lambda live: _advance(bench, live))
 
 
-def _advance(live: Live) -> Thaw | None:
+def _advance(bench: Bench, live: Live) -> Thaw | None:
     trainer, state = live.trainer, live.trainer.state
     handler = trainer.callback_handler
     handler.callbacks = [
@@ -148,8 +149,9 @@ def _advance(live: Live) -> Thaw | None:
         state.global_step, state.epoch = step, step / per_epoch
         ends_epoch = ["on_epoch_end", "on_epoch_begin"] if step % per_epoch == 0 else []
         for event in ("on_step_end", *ends_epoch, "on_step_begin"):
-            with contextlib.suppress(Exception):  # it may count on logs that were never written
-                getattr(handler, event)(trainer.args, state, trainer.control)
+            call = functools.partial(getattr(handler, event), trainer.args, state, trainer.control)
+            if isinstance(raised := bench.attempt(call), Raised) and not bench.gaps:
+                bench.gap(raised)  # it may count on logs that were never written, so go on
         if any(p.requires_grad for p in frozen.values()):
             if thawed := [n for n, p in left_out().items() if p.requires_grad and n in frozen]:
                 return Thaw(step, thawed, ", ".join(type(c).__name__ for c in handler.callbacks))

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from pytest_hftrain.core.finding import Raised
 from pytest_hftrain.probes import examples, trace
+from pytest_hftrain.probes.batches import columns_of
 from pytest_hftrain.probes.examples import Example
 from pytest_hftrain.probes.ragged import Array
 from pytest_hftrain.probes.splits import Split, train_split
@@ -75,10 +78,20 @@ def are_blocks(sequences: list[Tokens]) -> bool:
     )
 
 
-def masked_before_collator(bench: Bench, tokens: Tokens) -> bool:
-    """Whether the row came to the collator with the labels that it has now."""
-    loaded = examples.sampled_row(bench, train_split(bench), tokens.row).loaded
-    given = loaded.get(trace.task(bench).targets)
-    return given is not None and int((given != IGNORE).sum()) == int(
-        (tokens.labels != IGNORE).sum()
-    )
+def collator_masks(bench: Bench, tokens: Tokens, token: int) -> bool:
+    """Return whether the collator masks this id by its value: also in the middle of an answer."""
+    task, split = trace.task(bench), train_split(bench)
+    column = task.tokens if task.per_token else task.targets
+    place = int(np.flatnonzero(tokens.supervised)[tokens.supervised.sum() // 2])
+
+    def changed_labels() -> Any:
+        rows = split.fetch([tokens.row])
+        if column not in getattr(rows[0], "keys", tuple)() or len(rows[0][column]) <= place:
+            return None
+        for name in {column, task.targets} & rows[0].keys():
+            rows[0][name][place] = token
+        return columns_of(split.collate(rows)).get(task.targets)
+
+    labels = bench.attempt(changed_labels)
+    # A collator that tokenizes by itself has no mask but the one that it makes.
+    return labels is None or isinstance(labels, Raised) or not (labels == token).any()

@@ -22,6 +22,7 @@ from pytest_hftrain.core.words import counted
 from pytest_hftrain.probes.batches import copied
 from pytest_hftrain.setup.bench import Bench, probe
 
+HANDLES_USERS_OBJECTS = True
 _MOST_STREAM_BYTES = 2_000_000_000
 _FEWEST_STREAM_ROWS = 32
 
@@ -195,6 +196,8 @@ def _record(bench: Bench, split: Split, stream: Any) -> None:
             count = len(split)
             late = time.monotonic() > deadline and count >= _FEWEST_STREAM_ROWS
             if count >= most_rows or late or split.rows.byte_count > most_bytes:
+                if most_bytes < math.inf:
+                    bench.unread.append(f"the first {count:,} rows of the {split.name} stream")
                 return
             split.rows.append(row)
             if count % 500 == 0:

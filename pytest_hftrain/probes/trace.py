@@ -15,7 +15,7 @@ from pytest_hftrain.core.finding import CannotJudge, Frame, Raised
 from pytest_hftrain.probes import examples, wiring
 from pytest_hftrain.probes.batches import columns_of, cropped
 from pytest_hftrain.probes.guard import KernelGuard, last_operation
-from pytest_hftrain.probes.live import Live, Pass, inside_training, replaced
+from pytest_hftrain.probes.live import Live, Pass, attempt_in_training, replaced
 from pytest_hftrain.probes.splits import train_split
 from pytest_hftrain.setup.bench import Bench, probe
 from pytest_hftrain.setup.patches import Patches
@@ -84,7 +84,7 @@ def trace(bench: Bench) -> Trace:
             return Trace(Rollouts(), may_crop=False, may_shrink=False)
         batch = cropped(batch, WIDTH, has_decoder(bench.trainer.model)) if crop else batch
         result = Trace(may_crop=crop, may_shrink=count == few)
-        outcome = inside_training(
+        outcome = attempt_in_training(
             bench, batch, functools.partial(_follow, bench, batch, count, result)
         )
         result.raised = result.raised or outcome

@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 from pytest_hftrain.core.finding import Raised
 from pytest_hftrain.probes import examples, picks, ranges, trace
 from pytest_hftrain.probes.guard import KernelGuard
-from pytest_hftrain.probes.live import Live, inside_training
+from pytest_hftrain.probes.live import Live, attempt_in_training
 from pytest_hftrain.probes.ranges import Scan
 from pytest_hftrain.probes.splits import Split, usable_splits
 from pytest_hftrain.setup import internals
@@ -50,7 +50,7 @@ def spreads(bench: Bench, found: Scan) -> bool:
         gradients = [p.grad for p in live.model.parameters() if p.grad is not None]
         return not all(tensor.isfinite().all() for tensor in [loss, *gradients])
 
-    return inside_training(bench, batch, run) is not False
+    return ranges.confirms(bench, found, attempt_in_training(bench, batch, run))
 
 
 def rows_lacking_a_column(bench: Bench, split: Split) -> tuple[str, list[int]] | None:

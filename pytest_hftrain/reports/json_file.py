@@ -22,6 +22,7 @@ def content(run: Run) -> dict[str, Any]:
             "target": setup.target,
             **setup.identity,
             "substitutions": setup.substitutions,
+            "not_covered": run.not_covered(setup),
             "checks": [_check(verdict) for verdict in run.verdicts_of(setup)],
         }
         for setup in run.setups.values()

@@ -14,6 +14,7 @@ _MOST_CHANGES = 40
 
 def render(run: Run) -> str:
     blocks = [f"## pytest-hftrain: {run.verdict}"]
+    blocks += map(_code, run.complaints)
     for setup in run.setups.values():
         blocks += _setup(run, setup) if setup.verdicts else ()
     blocks.append(
@@ -41,6 +42,9 @@ def _setup(run: Run, setup: SetupResult) -> Iterator[str]:
             lines[:_MOST_CHANGES]
             + [f"- and {len(lines) - _MOST_CHANGES} more"] * (len(lines) > _MOST_CHANGES)
         )
+    if gaps := run.not_covered(setup):
+        yield "**Not covered**"
+        yield "\n".join(f"- {_code(gap)}" for gap in gaps)
     if setup.substitutions:
         yield "**Substituted**"
         yield "\n".join(f"- {_code(note)}" for note in setup.substitutions)

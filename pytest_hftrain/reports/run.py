@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_hftrain.core.finding import Finding, Outcome, Verdict
+from pytest_hftrain.core.words import counted, listed
+from pytest_hftrain.engine.catalog import CHECKS
 
 _GRAVITY = (Outcome.FAILED, Outcome.ERRORED, Outcome.WARNED, Outcome.ACCEPTED)
 
@@ -40,6 +42,8 @@ class Run:
     setups: dict[str, SetupResult]
     order: Sequence[str]
     is_partial: bool = False
+    complaints: Sequence[str] = ()
+    """Why checks that were asked for never ran."""
 
     def verdicts_of(self, setup: SetupResult) -> list[Verdict]:
         return [setup.verdicts[name] for name in self.order if name in setup.verdicts]
@@ -50,7 +54,7 @@ class Run:
 
     @property
     def has_failed(self) -> bool:
-        return any(self.having(Outcome.FAILED, Outcome.ERRORED))
+        return bool(self.complaints) or any(self.having(Outcome.FAILED, Outcome.ERRORED))
 
     @property
     def verdict(self) -> str:
@@ -58,6 +62,8 @@ class Run:
         word = (
             word if any(setup.verdicts for setup in self.setups.values()) else "Nothing was checked"
         )
+        if word == "Passed" and (blocked := len(list(self.having(Outcome.BLOCKED)))):
+            word = f"Passed in part: {counted(blocked, 'check')} blocked by an accepted finding"
         return word + " (partial: not every check ran)" * self.is_partial
 
     def findings(self, setup: SetupResult) -> list[Verdict]:
@@ -82,3 +88,17 @@ class Run:
             if verdict.finding.outcome in (Outcome.SKIPPED, Outcome.BLOCKED):
                 found.setdefault(verdict.finding.headline, []).append(verdict.check)
         return found
+
+    def not_covered(self, setup: SetupResult) -> list[str]:
+        """Return the rows that were not read, and the checks that matter and were not made."""
+        verdicts, by_reason = self.verdicts_of(setup), dict[str, list[str]]()
+        for verdict in sorted(verdicts, key=lambda v: not CHECKS[v.check].is_core):
+            found = verdict.finding
+            if found.outcome is Outcome.SKIPPED and (found.is_gap or CHECKS[verdict.check].is_core):
+                by_reason.setdefault(found.headline, []).append(verdict.check)
+        lines = [f"{listed(names)}: {reason}" for reason, names in by_reason.items()]
+        if read := dict.fromkeys(part for v in verdicts for part in v.finding.unread):
+            lines.insert(
+                0, f"rows: some checks read only {listed(read)}; scan_rows = 'all' reads on"
+            )
+        return lines

@@ -10,6 +10,8 @@ from pytest_hftrain.core.finding import Outcome, Verdict
 from pytest_hftrain.core.words import command_line, counted, printable
 from pytest_hftrain.reports.run import Run, SetupResult
 
+_MOST_GAPS = 2
+
 
 def finding(verdict: Verdict, rerun: Sequence[str] | None) -> str:
     """What broke, the evidence, the user's own frames, and last a command to paste."""
@@ -51,6 +53,10 @@ def setup_summary(run: Run, setup: SetupResult) -> Iterator[str]:
         if verdict.accept_is_stale:
             lines.append(("stale", f"{verdict.check} no longer fails: take it out of `accept`"))
     yield from (printable(f"  {label:<8}  {text}") for label, text in lines)
+    gaps = run.not_covered(setup)
+    yield from (printable(f"  not covered: {gap}") for gap in gaps[:_MOST_GAPS])
+    if rest := [gap.partition(":")[0] for gap in gaps[_MOST_GAPS:]]:
+        yield f"  not covered: also {', '.join(rest)}"
 
 
 def identity_lines(identity: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -7,17 +7,27 @@ import re
 import signal
 from pathlib import Path
 
-from pytest_hftrain.core.finding import Finding, Frame, Outcome, place
+from pytest_hftrain.core.finding import Finding, Frame, Obstacle, Outcome, errored, place
+from pytest_hftrain.core.scratch import STACK_FILE, last_output, why_full
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.setup.mirror import original_path
-from pytest_hftrain.setup.sandbox import MIRROR_FOLDER, frames_for_user
+from pytest_hftrain.setup.sandbox import frames_for_user
 
-OUTPUT_FILE, STACK_FILE = "output.txt", "stack.txt"
-_LINES_OF_OUTPUT = 12
+
+def no_start(error: OSError) -> Finding:
+    """Return the finding for a sandbox or a worker that the system would not give."""
+    headline = f"pytest-hftrain could not set up its sandbox, so there is no verdict: {error}"
+    fix = (
+        "see that TMPDIR and the `writable` folders can be written, and that their disks have space"
+    )
+    return errored(Obstacle(headline, fix))
 
 
 def finding(settings: Settings, scratch: Path, doing: str, code: int | None) -> Finding:
     """`code` is the worker's exit status, or None where it was stopped at the time limit."""
+    output = last_output(scratch)
+    if full := why_full(scratch, output):
+        return errored(full)
     frames = _stack(settings, scratch)
     evidence = place(frames)
     outcome, fix = Outcome.FAILED, ""
@@ -34,10 +44,7 @@ def finding(settings: Settings, scratch: Path, doing: str, code: int | None) -> 
         verb = {"SIGABRT": "aborted", "SIGSEGV": "crashed"}.get(name, "was killed")
         headline = f"The process {verb} ({name}) while {doing}."
         fix = "see whether memory ran out, the usual sender of this signal" * (name == "SIGKILL")
-    lines = (scratch / OUTPUT_FILE).read_text("utf-8", "replace").splitlines()
-    return Finding(
-        outcome, headline, evidence, fix, frames=frames, output="\n".join(lines[-_LINES_OF_OUTPUT:])
-    )
+    return Finding(outcome, headline, evidence, fix, frames=frames, output=output)
 
 
 def _stack(settings: Settings, scratch: Path) -> tuple[Frame, ...]:
@@ -47,7 +54,7 @@ def _stack(settings: Settings, scratch: Path) -> tuple[Frame, ...]:
     for block in reversed(main_thread):
         stack = []
         for file, line, function in re.findall(r'File "(.+)", line (\d+) in (.+)', block):
-            real = original_path(scratch / MIRROR_FOLDER, file)
+            real = original_path(scratch, file)
             stack.append(
                 Frame(real, int(line), function, linecache.getline(real, int(line)).strip())
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 import queue
@@ -11,14 +12,16 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from pytest_hftrain.core import processes
 from pytest_hftrain.core.finding import Finding, Outcome
+from pytest_hftrain.core.janitor import MARK
+from pytest_hftrain.core.scratch import OUTPUT_FILE, Scratch
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.engine.catalog import REQUESTS
 from pytest_hftrain.runner import autopsy
-from pytest_hftrain.runner.scratch import make_scratch, remove_scratch
 from pytest_hftrain.setup.bench import Announce
 
 _POLL_SECONDS = 0.5
@@ -36,17 +39,22 @@ class _Lost(Exception):
         self.timed_out = timed_out
 
 
+class _NeedsCache(Exception):
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+
 class _Worker:
-    def __init__(self, settings: Settings) -> None:
-        self.scratch = make_scratch()
+    def __init__(self, settings: Settings, scratch: Path) -> None:
+        self.scratch = scratch
         self.replies: queue.Queue[dict[str, Any]] = queue.Queue()
-        with (self.scratch / autopsy.OUTPUT_FILE).open("wb") as output:
+        with (self.scratch / OUTPUT_FILE).open("wb") as output:
             self.process = subprocess.Popen(
                 processes.command("pytest_hftrain.runner.worker", settings.cwd, sys.path),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
-                env={**_WORKER_DEFAULTS, **os.environ, **settings.env},
+                env={**_WORKER_DEFAULTS, **os.environ, **settings.env, MARK: str(scratch)},
                 start_new_session=True,  # Ctrl-C is for pytest, which then ends the worker
             )
         threading.Thread(target=self._listen, daemon=True).start()
@@ -80,6 +88,7 @@ class RemoteRunner:
     def __init__(self, settings: Settings, announce: Announce) -> None:
         self._settings, self._announce = settings, announce
         self._worker: _Worker | None = None
+        self._scratch: Scratch | None = None
         self._fatal_probes: dict[str, str] = {}
         self._device_faults: dict[str, str] = {}
         self._probes: list[str] = []
@@ -97,6 +106,18 @@ class RemoteRunner:
             reply = self._ask(name)
         except _Lost as lost:
             return self._mourn(name, lost.timed_out)
+        except _NeedsCache as needed:
+            self.close()
+            writable = [*self._settings.writable, needed.folder]
+            self._settings = dataclasses.replace(self._settings, writable=writable)
+            return self.examine(name)
+        except OSError as error:
+            self.close()
+            return autopsy.no_start(error)
+        except BaseException:  # its late reply would be taken for the next check's
+            self._fatal_probes |= dict.fromkeys(self._probes[-1:], name)
+            self.close()
+            raise
         finding = Finding.from_json(reply["finding"])
         if reply["device_fault"]:
             return self._after_device_fault(name, finding, *reply["device_fault"])
@@ -116,7 +137,8 @@ class RemoteRunner:
         )
 
     def _start(self) -> None:
-        self._worker = worker = _Worker(self._settings)
+        self._scratch = Scratch()
+        self._worker = worker = _Worker(self._settings, self._scratch.path)
         self._built = False
         settings = vars(self._settings)
         worker.send(
@@ -144,6 +166,8 @@ class RemoteRunner:
             else:
                 if key in reply:
                     return reply
+                if "cache" in reply:
+                    raise _NeedsCache(reply["cache"])
                 self._probes, self._doing = reply["probes"], reply["doing"]
             self._announce(self._probes, self._doing)
         raise _Lost(timed_out=True)
@@ -158,9 +182,11 @@ class RemoteRunner:
         return finding if self._settings.quote_rows else finding.without_quotes()
 
     def close(self) -> None:
-        if worker := self._worker:
-            self._worker = None
-            try:
+        worker, scratch = self._worker, self._scratch
+        self._worker = self._scratch = None
+        try:
+            if worker:
                 worker.kill()
-            finally:
-                remove_scratch(worker.scratch)
+        finally:
+            if scratch:
+                scratch.remove()

@@ -9,19 +9,21 @@ from __future__ import annotations
 import faulthandler
 import json
 import os
-import queue
 import sys
 import threading
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from pytest_hftrain.core import processes
+from pytest_hftrain.core import confinement
+from pytest_hftrain.core.scratch import STACK_FILE
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.engine.examine import examine
-from pytest_hftrain.runner.autopsy import STACK_FILE
-from pytest_hftrain.runner.scratch import remove_scratch
+from pytest_hftrain.setup import caches
 from pytest_hftrain.setup.bench import Bench
 from pytest_hftrain.setup.sandbox import Sandbox
+
+_LONGEST_TIMER = 1_000_000
+"""Seconds. A longer one overflows the system's clock."""
 
 
 def main() -> None:
@@ -35,20 +37,29 @@ def main() -> None:
 
     start = json.loads(requests.readline())
     scratch = Path(start["scratch"])
-    waiting: queue.Queue[bytes] = queue.Queue()
-    threading.Thread(target=_listen, args=(requests, waiting, scratch), daemon=True).start()
     settings = Settings(**start["settings"])
+    confinement.confine([str(scratch), *caches.writable(settings)])
     sys.path[:] = start["path"]
     sandbox = Sandbox(settings, scratch, owns_process=True)
+
+    def start_again_with(cache: str) -> None:
+        """The kernel's rules cannot be widened, so this worker waits to be replaced."""
+        reply(cache=cache)
+        threading.Event().wait()
+
+    files = sandbox.containment.files
+    files.on_new_cache = start_again_with
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: setattr(files, "on_new_cache", None))
     bench = Bench(
         settings, sandbox, lambda probes, doing: reply(probes=probes, doing=doing), start["fatal"]
     )
     with (scratch / STACK_FILE).open("w") as stack, sandbox.entered():
         faulthandler.enable(stack, all_threads=False)
         reply(ready=True)
-        while True:
-            name = json.loads(waiting.get())["check"]
-            faulthandler.dump_traceback_later(settings.timeout, file=stack)
+        for line in requests:
+            name = json.loads(line)["check"]
+            faulthandler.dump_traceback_later(min(settings.timeout, _LONGEST_TIMER), file=stack)
             finding = examine(bench, name)
             faulthandler.cancel_dump_traceback_later()
             fault = bench.device_fault
@@ -57,12 +68,4 @@ def main() -> None:
                 substitutions=sandbox.substitutions,
                 device_fault=fault and [fault.probe, str(fault.raised.frames[-1:])],
             )
-
-
-def _listen(requests: IO[bytes], waiting: queue.Queue[bytes], scratch: Path) -> None:
-    """Pass requests on. Their end means that pytest was killed, and cannot clean up after us."""
-    for line in requests:
-        waiting.put(line)
-    processes.kill_children(os.getpid())
-    remove_scratch(scratch)
-    os._exit(1)
+    os._exit(1)  # pytest has gone, and the janitor removes the rest

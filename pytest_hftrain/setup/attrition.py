@@ -2,44 +2,45 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.patches import Patches
 
-# Module, class: where fast tokenizers are defined, before and since transformers 5.
-_FAST_TOKENIZERS = (
-    ("transformers.tokenization_utils_fast", "PreTrainedTokenizerFast"),
-    ("transformers.tokenization_utils_tokenizers", "TokenizersBackend"),
-)
+_ENDING = 4
 
 
 class Attrition:
     def __init__(self) -> None:
         self.truncated: Counter[int] = Counter()
         """For each length, how many texts a tokenizer cut down to it."""
+        self._endings: set[int] = set()
         self.dropped: list[tuple[int, int]] = []
         """Rows before and after each filter that a trainer applied by itself."""
 
     def install(self, patches: Patches) -> None:
-        def watch(module: Any, owner: str) -> None:
-            kind = getattr(module, owner, None)
-            if kind is not None and kind.__module__ == module.__name__:
-                patches.around(kind, "_convert_encoding", self._encoding)
+        def watch(_: Any) -> None:
+            is_old = internals.release() < (5, 0)
+            owner = "fast:PreTrainedTokenizerFast" if is_old else "tokenizers:TokenizersBackend"
+            patches.at(f"transformers.tokenization_utils_{owner}._convert_encoding", self._encoding)
 
-        for name, owner in _FAST_TOKENIZERS:
-            patches.when_imported(name, lambda module, owner=owner: watch(module, owner))  # type: ignore[misc]
-        patches.when_imported(
-            "datasets.arrow_dataset",
-            lambda module: patches.around(module.Dataset, "filter", self._filter),
-        )
+        patches.when_imported("transformers", watch)
+        patches.at("datasets.arrow_dataset:Dataset.filter", self._filter)
+
+    def was_cut(self, ids: Sequence[int]) -> bool:
+        """Return whether a tokenizer was seen to cut a text that then ended as `ids` do."""
+        return hash(tuple(ids[-_ENDING:])) in self._endings
 
     def _encoding(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         encoding = args[1] if len(args) > 1 else kwargs["encoding"]
         if not kwargs.get("return_overflowing_tokens") and encoding.overflowing:
-            self.truncated[sum(encoding.attention_mask)] += 1
+            kept = list(itertools.compress(encoding.ids, encoding.attention_mask))
+            self.truncated[len(kept)] += 1
+            self._endings.add(hash(tuple(kept[-_ENDING:])))
         return original(*args, **kwargs)
 
     def _filter(self, original: Callable[..., Any], dataset: Any, /, *args: Any, **kw: Any) -> Any:

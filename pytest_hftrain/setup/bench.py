@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import gc
 import math
 import random
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from pytest_hftrain.core.command import is_command
-from pytest_hftrain.core.finding import CannotJudge, Raised
+from pytest_hftrain.core.finding import CannotJudge, DoesNotApply, NoVerdict, Raised
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.setup import program
 from pytest_hftrain.setup.building import Building
+from pytest_hftrain.setup.obstacles import OWN_FAULT
 from pytest_hftrain.setup.patches import Patches
 from pytest_hftrain.setup.sandbox import Sandbox
 from pytest_hftrain.setup.target import build_trainer
@@ -61,10 +64,13 @@ class Bench:
         self.deadline = math.inf
         """When the check that is running will be stopped, on the monotonic clock."""
         self.device_fault: DeviceFault | None = None
+        self.gaps: list[CannotJudge] = []
+        """What could not be examined for the running check, whoever caught the exception."""
+        self.unread: list[str] = []
         self._trainer: Any = None
         self._snapshot: Snapshot | None = None
         self._lent = False
-        self._facts: dict[tuple[Any, ...], Any] = {}
+        self._facts: dict[tuple[Any, ...], tuple[Any, list[CannotJudge]]] = {}
         self._running: list[tuple[str, str]] = []
 
     @property
@@ -118,18 +124,33 @@ class Bench:
         self._trainer = self._snapshot = None
 
     def attempt(self, work: Callable[[], T]) -> T | Raised:
-        """Run the user's code, and return what it raised as a fact."""
+        """Run the user's code, and return what it raised as a fact. Our own errors are none."""
         try:
             return work()
         except CannotJudge:
             raise
         except USER_ERRORS as error:
-            raised = self.sandbox.raised(error)
+            raised = self.blamed(error)
         if "CUDA error" in raised.text and "out of memory" not in raised.text:
             probe, doing = self._running[-1] if self._running else ("", "running the model")
             self.device_fault = self.device_fault or DeviceFault(raised, probe, doing)
             raise Poisoned
         return raised
+
+    def blamed(self, error: BaseException) -> Raised:
+        """Return an exception as the setup's. Where it is not, end the check without a verdict."""
+        raised = self.sandbox.raised(error)
+        if raised.obstacle:
+            lines = traceback.format_exception(error) if raised.obstacle is OWN_FAULT else []
+            raise NoVerdict(raised.obstacle, raised, "".join(lines)) from None
+        return raised
+
+    def gap(self, raised: Raised) -> CannotJudge:
+        """Note, and return, that the running probe is cut short by what the setup raised."""
+        doing = self._running[-1][1] if self._running else "judging"
+        at = f" at {raised.frames[-1]}" if raised.frames else ""
+        self.gaps.append(CannotJudge(f"The setup raised {raised.kind}{at} while {doing}."))
+        return copy.copy(self.gaps[-1])
 
     def progress(self, doing: str) -> None:
         self._announce([name for name, _ in self._running], doing)
@@ -137,30 +158,49 @@ class Bench:
     def fact(self, work: Callable[..., T], doing: str, args: tuple[Any, ...]) -> T:
         name = f"{work.__module__.rpartition('.')[2]}.{work.__name__}"
         if name in self._fatal_probes:
-            raise CannotJudge(f"The worker did not survive {doing}.", self._fatal_probes[name])
+            lost = CannotJudge(f"The worker did not survive {doing}.", self._fatal_probes[name])
+            self.gaps.append(lost)
+            raise lost
         key = (name, *args)
         if key not in self._facts:
             self.trainer  # noqa: B018 (a rebuild is not this probe's doing)
             self._running.append((name, doing))
             self.progress(doing)
+            outer, self.gaps = self.gaps, []
             try:
                 with seeded(), self.building.on_the_cpu(self.sandbox.sources):
-                    self._facts[key] = work(self, *args)
-            except CannotJudge as reason:
-                self._facts[key] = CannotJudge(*reason.args)
+                    self._facts[key] = work(self, *args), self.gaps
+            except (CannotJudge, NoVerdict) as reason:
+                self._facts[key] = copy.copy(reason), self.gaps  # without its traceback's tensors
             finally:
+                self.gaps = outer
                 self._running.pop()
                 self.progress(self._running[-1][1] if self._running else "judging")
-        found: T = self._facts[key]
-        if isinstance(found, CannotJudge):
-            raise CannotJudge(*found.args)
+        found: T
+        found, gaps = self._facts[key]
+        self.gaps += [gap for gap in gaps if gap not in self.gaps]
+        if isinstance(found, CannotJudge) and not isinstance(found, DoesNotApply):
+            self.gaps.append(found)
+        if isinstance(found, CannotJudge | NoVerdict):
+            raise copy.copy(found)
         return found
+
+
+def partly(work: Callable[..., T], bench: Bench, *args: Any) -> T | None:
+    """Return a probe's fact, or None. The check may then still fail, but it will not pass."""
+    try:
+        return work(bench, *args)
+    except CannotJudge:
+        return None
 
 
 def probe(
     doing: str,
 ) -> Callable[[Callable[Concatenate[Bench, P], T]], Callable[Concatenate[Bench, P], T]]:
-    """Mark costly work: it is announced, seeded, and done once for each set of arguments."""
+    """Mark costly work: it is announced, seeded, and done once for each set of arguments.
+
+    A probe returns a fact, or raises `DoesNotApply` or `CannotJudge`.
+    """
 
     def decorate(work: Callable[Concatenate[Bench, P], T]) -> Callable[Concatenate[Bench, P], T]:
         @functools.wraps(work)

@@ -42,10 +42,7 @@ class Building:
 
         patches.when_imported("numpy.random", on_numpy)
         patches.when_imported("torch", on_torch)
-        patches.when_imported(
-            "transformers.modeling_utils",
-            lambda module: patches.around(module.PreTrainedModel, "from_pretrained", self._load),
-        )
+        patches.at("transformers.modeling_utils:PreTrainedModel.from_pretrained", self._load)
 
     def on_the_cpu(self, sources: Sources) -> contextlib.AbstractContextManager[None]:
         return self._stay.if_needed(sources) if self._stay else contextlib.nullcontext()

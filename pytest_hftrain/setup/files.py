@@ -1,136 +1,192 @@
-"""Sends what the training libraries write to the mirror: output folders, saves and caches."""
+"""Decides where each path of the program leads, so that its writes land in the mirror.
+
+This makes writes succeed. What keeps them from the user's files is the kernel, and where that
+cannot be asked, the audit hook at the end of this module.
+"""
 
 from __future__ import annotations
 
-import builtins
-import io
+import contextlib
 import os
-import shutil
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pytest_hftrain.setup.mirror import Mirror
-from pytest_hftrain.setup.patches import Patches
+from pytest_hftrain.setup import caches
+from pytest_hftrain.setup.mirror import Mirror, Refused, is_within
 
-NATIVE_WRITE = "hftrain.write"
-"""The audit event that we raise for the native writers."""
-_WEIGHTS = (".safetensors", ".bin", ".pt")
-# Module, class: their `save_pretrained(folder)` hands some files to native code.
-_SAVERS = (
-    ("transformers.modeling_utils", "PreTrainedModel"),
-    ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase"),
-    ("transformers.processing_utils", "ProcessorMixin"),
-    ("peft.peft_model", "PeftModel"),
-)
-# Module, function, position and name of its path: native writers, which raise no audit event.
-_NATIVE_WRITERS = (
-    ("torch", "save", 1, "f"),
-    ("safetensors.torch", "serialize_file", 1, "filename"),
-    ("pyarrow.parquet", "write_table", 1, "where"),
-)
+HANDLES_USERS_OBJECTS = True
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
+Change = Literal["content", "overwrite", "name"]
+"""What a write does: alters what a path leads to, replaces that, or makes or removes the name."""
+
+# Audit event: for each path, its position, its change and the position of its `dir_fd`.
+_EVENTS: dict[str, list[tuple[int, Change, int | None]]] = {
+    "os.chmod": [(0, "content", 2)],
+    "os.chown": [(0, "content", 3)],
+    "os.utime": [(0, "content", 3)],
+    "os.truncate": [(0, "content", None)],
+    "os.setxattr": [(0, "content", None)],
+    "os.removexattr": [(0, "content", None)],
+    "os.mkdir": [(0, "name", 2)],
+    "os.remove": [(0, "name", 1)],
+    "os.rmdir": [(0, "name", 1)],
+    "os.rename": [(0, "name", 2), (1, "name", 3)],
+    "os.link": [(0, "content", 2), (1, "name", 3)],
+    "os.symlink": [(1, "name", 2)],
+    "shutil.rmtree": [(0, "name", None)],
+    "sqlite3.connect": [(0, "content", None)],
+    "_winapi.CopyFile2": [(1, "overwrite", None)],
+}
+
+
+class _State(threading.local):
+    is_busy = False
+    """Whether this thread's file calls are the mirror's own."""
+
+
+_STATE = _State()
+_ACTIVE: list[Files] = []
+_HOOKS: list[Callable[..., None]] = []
+
+
+def active() -> Files | None:
+    """Return the files of the sandbox that this call is made in. Wrappers outlive a sandbox."""
+    return _ACTIVE[-1] if _ACTIVE and not _STATE.is_busy else None
+
+
+@contextlib.contextmanager
+def unrouted() -> Iterator[None]:
+    """Let this thread's file calls through as they are."""
+    before, _STATE.is_busy = _STATE.is_busy, True
+    try:
+        yield
+    finally:
+        _STATE.is_busy = before
+
+
+def absolute(path: Any) -> str | None:
+    """Return a path as absolute text, or None for a descriptor, an open file or an address."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        return None
+    text = os.fsdecode(path)
+    if not text or "://" in text or text.startswith((":memory:", "file:")):
+        return None
+    if ".." in text:  # after a link, it leads above the link's target
+        with unrouted():
+            head, mark, rest = text.rpartition(os.sep + ".." + os.sep)
+            text = os.path.join(_above(head), rest) if mark and head else text
+    return os.path.abspath(text)
+
+
+def _above(folder: str) -> str:
+    """Return the parent of a folder. The mirror's own links are folders to the program."""
+    here, resolved = os.path.abspath(folder), os.path.realpath(folder)
+    is_in_scratch = bool(_ACTIVE) and is_within(here, _ACTIVE[-1].mirror.scratch)
+    above = os.path.dirname(resolved)
+    return _ACTIVE[-1].mirror.place(above) if is_in_scratch else above
 
 
 class Files:
-    def __init__(self, mirror: Mirror, scratch: Path) -> None:
-        self._mirror, self._scratch = mirror, scratch
-        self._output_folders: set[str] = set()
+    def __init__(self, scratch: Path, writable: Sequence[str], project: str) -> None:
+        with unrouted():
+            self.mirror = Mirror(scratch, writable)
+        self._project = project
+        self.on_new_cache: Callable[[str], None] | None = self.mirror.allow
+        """Called before a library writes to a cache that is not yet among the writable folders."""
 
-    def redirect_output(self, arguments: Any) -> None:
-        """Point a TrainingArguments' folders into the mirror."""
-        for name in ("output_dir", "logging_dir"):
-            if (folder := vars(arguments).get(name)) is None:
-                continue
-            folder = os.path.abspath(os.path.expanduser(folder))
-            if not Path(folder).is_relative_to(self._scratch):
-                self._output_folders.add(folder + os.sep)
-                setattr(arguments, name, str(self._mirror.place(folder)))
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        if not _HOOKS:  # an audit hook cannot be removed, so one serves every sandbox
+            sys.addaudithook(_audit)
+            _HOOKS.append(_audit)
+        _ACTIVE.append(self)
+        try:
+            yield
+        finally:
+            _ACTIVE.remove(self)
 
-    def install(self, patches: Patches) -> None:
-        for library in (builtins, io):
-            patches.around(library, "open", self._rerouting(0, "file"))
-        patches.around(os, "makedirs", self._rerouting(0, "name"))
-        patches.around(shutil, "rmtree", self._rerouting(0, "path"))
-        for method in ("open", "mkdir"):
-            patches.around(Path, method, self._rerouting(0, "self"))
+    def for_reading(self, path: Any, with_entries: bool = False) -> Any:
+        """Return the path that shows `path` as the program has left it."""
+        with unrouted():
+            full = absolute(path)
+            if full is None or self.mirror.may_write(full):
+                return path
+            if not self.mirror.has_changed(full, with_entries):
+                return path
+            return _like(path, self.mirror.place(full))
 
-        def wrap(module: str, owner: str, name: str, wrapper: Callable[..., Any]) -> None:
-            patches.when_imported(
-                module,
-                lambda found: patches.around(getattr(found, owner, found), name, wrapper),
-            )
+    def for_writing(self, path: Any, change: Change = "content") -> Any:
+        """Return the path to write in place of `path`, which `prepare` must then be given."""
+        with unrouted():
+            if (full := absolute(path)) is None:
+                return path
+            real = self.mirror.original(full)
+            if not self._is_really_written(real, change):
+                real = self.mirror.place(full)
+            return path if real == full else _like(path, real)
 
-        for module, function, position, name in _NATIVE_WRITERS:
-            wrap(module, "", function, self._rerouting(position, name, self._claim_file))
-        for module, owner in _SAVERS:
-            saving = self._rerouting(1, "save_directory", self._claim_folder)
-            wrap(module, owner, "save_pretrained", saving)
-        wrap("transformers.trainer", "Trainer", "save_model", self._rerouting(1, "output_dir"))
-        wrap("transformers.training_args", "TrainingArguments", "__post_init__", self._on_arguments)
-        wrap("transformers.trainer", "Trainer", "__init__", self._on_trainer)
-        wrap("datasets.arrow_dataset", "Dataset", "_get_cache_file_path", self._cache_file)
-        wrap("datasets.data_files", "", "resolve_pattern", self._data_files)
+    def prepare(self, path: Any, change: Change) -> None:
+        """Make a write to `path` safe, or refuse it where nothing has led it into scratch."""
+        with unrouted():
+            mirror, full = self.mirror, absolute(path)
+            if full is None or self._is_really_written(full, change):
+                return
+            if not is_within(full, mirror.scratch):
+                raise Refused(full)
+            mirror.claim(os.path.dirname(full))
+            if change != "name" or (mirror.source_of(full) and os.path.isdir(full)):
+                mirror.claim(full, keep_content=change != "overwrite")
+            for name in {full, _resolved(full, change)}:
+                if is_within(name, mirror.root):
+                    mirror.note_change(mirror.original(name))
 
-    def _rerouted(self, path: Any) -> Any:
-        """Programs often spell their output folder out again, as an absolute path of their own."""
-        if self._output_folders and isinstance(path, str | Path) and not self._mirror.busy:
-            absolute = os.path.abspath(path) + os.sep
-            if absolute.startswith(tuple(self._output_folders)) and not Path(
-                absolute
-            ).is_relative_to(self._scratch):
-                mirrored = self._mirror.place(path)
-                return mirrored if isinstance(path, Path) else str(mirrored)
-        return path
+    def _is_really_written(self, path: str, change: Change) -> bool:
+        """Return whether `path`, outside scratch, is a device or lies in a writable folder."""
+        mirror = self.mirror
+        if is_within(path, mirror.scratch):
+            return False
+        if mirror.may_write(path) and not os.path.isfile(path) and not os.path.islink(path):
+            return True
+        resolved = _resolved(path, change)
+        if mirror.may_write(resolved) or (path.startswith("/dev/") and mirror.may_write(path)):
+            return True
+        if not self.on_new_cache or not (cache := self._cache_around(resolved)):
+            return False
+        self.on_new_cache(cache)
+        return True
 
-    def _rerouting(
-        self, position: int, name: str, prepare: Callable[[Any], None] = lambda path: None
-    ) -> Callable[..., Any]:
-        def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if len(args) > position:
-                path = self._rerouted(args[position])
-                args = (*args[:position], path, *args[position + 1 :])
-                prepare(path)
-            elif name in kwargs:
-                kwargs[name] = self._rerouted(kwargs[name])
-                prepare(kwargs[name])
-            return original(*args, **kwargs)
+    def _cache_around(self, path: str) -> str | None:
+        """Return the library's cache that holds `path`. One that holds the project is none."""
+        for named in (*caches.usual(os.environ), *caches.in_use()):
+            folder = os.path.realpath(self.mirror.original(os.path.abspath(named)))
+            if is_within(path, folder) and caches.is_usable(folder, self._project):
+                return folder
+        return None
 
-        return call
 
-    def _claim_file(self, path: Any) -> None:
-        sys.audit(NATIVE_WRITE, path)
-        self._mirror.claim(path, keep_content=False)
+def _resolved(path: str, change: Change) -> str:
+    if change == "name":
+        return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    return os.path.realpath(path)
 
-    def _claim_folder(self, path: Any) -> None:
-        self._mirror.claim(path)
-        if os.path.isdir(path):
-            for file in Path(path).iterdir():
-                if file.is_file() and file.suffix not in _WEIGHTS:
-                    self._mirror.claim(file)
 
-    def _on_arguments(self, original: Callable[..., None], arguments: Any) -> None:
-        self.redirect_output(arguments)
-        original(arguments)
+def _like(given: Any, path: str) -> Any:
+    """Return `path` in the type that the program gave."""
+    if isinstance(given, bytes):
+        return os.fsencode(path)
+    return Path(path) if isinstance(given, Path) else path
 
-    def _on_trainer(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        for value in (*args, *kwargs.values()):
-            if hasattr(type(value), "train_batch_size"):
-                self.redirect_output(value)
-        original(*args, **kwargs)
 
-    def _cache_file(self, original: Callable[..., str], dataset: Any, fingerprint: str) -> str:
-        """`Dataset.map` reuses a result that lies beside the data, but writes new ones here."""
-        usual = original(dataset, fingerprint)
-        if os.path.exists(usual):
-            return usual
-        return str(self._scratch / "tmp" / os.path.basename(usual))
-
-    def _data_files(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[str]:
-        """The datasets cache is keyed by path: a scratch path would add an entry on every run."""
-        return [
-            Path(self._mirror.original(str(Path(file)))).as_posix()
-            if self._mirror.holds(file) and self._mirror.is_unchanged(file)
-            else file
-            for file in original(*args, **kwargs)
-        ]
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event == "open":
+        if args[2] & WRITING and (files := active()):
+            files.prepare(args[0], "overwrite" if args[2] & os.O_TRUNC else "content")
+    elif event in _EVENTS and (files := active()):
+        if event == "os.mkdir" and os.path.lexists(args[0]):  # it raises, and changes nothing
+            return
+        for position, change, folder in _EVENTS[event]:
+            if folder is None or args[folder] in (-1, None):
+                files.prepare(args[position], change)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from pytest_hftrain.core.finding import Raised
@@ -71,7 +71,7 @@ def loading_options(model: Any, dtype: Any) -> dict[str, Any]:
     return {dtype_argument(): dtype, "attn_implementation": model.config._attn_implementation}
 
 
-def _release() -> tuple[int, ...]:
+def release() -> tuple[int, ...]:
     import transformers
 
     return tuple(map(int, transformers.__version__.split(".")[:2]))
@@ -108,12 +108,30 @@ def set_accumulation(trainer: Any, steps: int) -> None:
 
 def updates_per_epoch(trainer: Any, batch_count: int) -> int:
     whole, rest = divmod(batch_count, trainer.args.gradient_accumulation_steps)
-    return max(int(whole) + bool(rest and _release() >= (4, 52)), 1)
+    return max(int(whole) + bool(rest and release() >= (4, 52)), 1)
 
 
 def processor_of(trainer: Any) -> Any:
     attributes = vars(trainer)
     return attributes.get("processing_class", attributes.get("tokenizer"))
+
+
+def processor_argument() -> str:
+    return "processing_class" if release() >= (4, 46) else "tokenizer"
+
+
+def checkpointing_argument(arguments: Any) -> str:
+    return next(name for name in _CHECKPOINTING if name in arguments.__dataclass_fields__)
+
+
+def gather_with_gradients() -> str:
+    """Return the name of this torch's gather through which gradients flow."""
+    from torch.distributed import _functional_collectives as functional
+
+    is_new = hasattr(functional, "all_gather_single")
+    return (
+        f"{functional.__name__}.all_gather_single" if is_new else "torch.distributed.nn.all_gather"
+    )
 
 
 def index_map(dataset: Any) -> Any:
@@ -127,6 +145,22 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
 
     stance = getattr(torch.compiler, "set_stance", None)
     return stance("force_eager") if stance else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Have CUDA multiply float32 numbers at their full precision."""
+    import torch
+
+    # Newer releases raise where the old switch is read after the new one was set.
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    is_new = hasattr(cudnn, "conv")
+    name, off = ("fp32_precision", "ieee") if is_new else ("allow_tf32", False)
+    with contextlib.ExitStack() as undo:
+        for owner in (matmul, getattr(cudnn, "conv", cudnn)) if torch.cuda.is_initialized() else ():
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, off)
+        yield
 
 
 def attention_of(config: Any) -> str:
@@ -152,14 +186,14 @@ def build_from_config(kind: Any, config: Any, dtype: Any, **options: Any) -> Any
 
 
 def dtype_argument() -> str:
-    return "dtype" if _release() >= (4, 56) else "torch_dtype"
+    return "dtype" if release() >= (4, 56) else "torch_dtype"
 
 
 def dtype_on_loading(config: Any, given: Any) -> Any:
     """Return the dtype that `from_pretrained` gives a checkpoint's weights."""
     import torch
 
-    is_auto = given == "auto" or (given is None and _release() >= (5, 0))
+    is_auto = given == "auto" or (given is None and release() >= (5, 0))
     dtype = (getattr(config, dtype_argument(), None) if is_auto else given) or torch.float32
     return getattr(torch, dtype) if isinstance(dtype, str) else dtype
 

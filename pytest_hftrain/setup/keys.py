@@ -47,19 +47,10 @@ class Keys:
     def install(self, patches: Patches) -> None:
         patches.around(argparse.ArgumentParser, "parse_known_args", self._parse)
         patches.around(argparse.ArgumentParser, "error", self._reject)
-        for module in ("transformers.hf_argparser", "trl.scripts._hf_argparser"):
-            patches.when_imported(
-                module,
-                lambda found: patches.around(
-                    found.HfArgumentParser, "parse_dict", self._parse_dict
-                ),
-            )
-        patches.when_imported(
-            "trl.scripts.utils",
-            lambda found: patches.around(
-                found.TrlParser, "set_defaults_with_config", self._set_defaults
-            ),
-        )
+        patches.at("transformers.hf_argparser:HfArgumentParser.parse_dict", self._parse_dict)
+        # Only some releases of TRL have a parser of their own.
+        patches.at("trl.scripts._hf_argparser:HfArgumentParser.parse_dict", self._parse_dict, True)
+        patches.at("trl.scripts.utils:TrlParser.set_defaults_with_config", self._set_defaults, True)
 
     def offer(self, command: Command) -> None:
         words = [
@@ -72,8 +63,8 @@ class Keys:
         for added in filter(None, (re.fullmatch(r"\++(\w+)=(.*)", word) for word in words)):
             self.offered[added[1]] = Key(added[2], "the command line", was_left=False)  # Hydra's
         for before, word in zip(["config", *words], words, strict=False):
-            is_table = word.endswith((".yaml", ".yml")) or (
-                word.endswith(".json") and (before.startswith("-") or len(words) == 1)
+            is_table = word.lower().endswith((".yaml", ".yml")) or (
+                word.lower().endswith(".json") and (before.startswith("-") or len(words) == 1)
             )
             if is_table and _NAMES_A_RECIPE.fullmatch(before):
                 self._offer_recipe(Path(word))
@@ -83,7 +74,7 @@ class Keys:
     def _offer_recipe(self, file: Path) -> None:
         with contextlib.suppress(OSError, ValueError, yaml.YAMLError):  # the program will say so
             text = file.read_text("utf-8-sig")
-            content = json.loads(text) if file.suffix == ".json" else yaml.safe_load(text)
+            content = json.loads(text) if file.suffix.lower() == ".json" else yaml.safe_load(text)
             for name, value in content.items() if isinstance(content, dict) else ():
                 at = re.search(rf"""(?m)^(\s*")?{re.escape(str(name))}\b""", text)
                 line = text.count("\n", 0, at.end()) + 1 if at else 1

@@ -58,32 +58,15 @@ class Loads:
         self.prepared_for_kbit = False
 
     def install(self, patches: Patches) -> None:
-        patches.when_imported(
-            "torch.nn.modules.module",
-            lambda module: patches.around(module.Module, "load_state_dict", self._state),
+        patches.at("torch.nn.modules.module:Module.load_state_dict", self._state)
+        patches.at("transformers.modeling_utils:PreTrainedModel.from_pretrained", self._model)
+        patches.at("transformers.modeling_utils:PreTrainedModel.__init__", self._construct)
+        patches.at(
+            "transformers.tokenization_utils_base:PreTrainedTokenizerBase.from_pretrained",
+            self._tokenizer,
         )
-        patches.when_imported(
-            "transformers.modeling_utils",
-            lambda module: patches.around(module.PreTrainedModel, "from_pretrained", self._model),
-        )
-        patches.when_imported(
-            "transformers.modeling_utils",
-            lambda module: patches.around(module.PreTrainedModel, "__init__", self._construct),
-        )
-        patches.when_imported(
-            "transformers.tokenization_utils_base",
-            lambda module: patches.around(
-                module.PreTrainedTokenizerBase, "from_pretrained", self._tokenizer
-            ),
-        )
-        patches.when_imported(
-            "peft.peft_model",
-            lambda module: patches.around(module.PeftModel, "__init__", self._wrap),
-        )
-        patches.when_imported(
-            "peft",
-            lambda module: patches.around(module, "prepare_model_for_kbit_training", self._prepare),
-        )
+        patches.at("peft.peft_model:PeftModel.__init__", self._wrap)
+        patches.at("peft:prepare_model_for_kbit_training", self._prepare)
 
     def within(self, model: Any) -> list[Load]:
         """Return the loads that gave `model` or one of its parts."""

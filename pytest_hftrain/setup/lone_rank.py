@@ -39,7 +39,7 @@ def install(patches: Patches) -> None:
 
     def on_distributed(module: Any) -> None:
         for name, answer in _ANSWERS.items():
-            patches.around(module, name, functools.partial(_call, answer))
+            patches.around(module, name, functools.partial(_call, answer), optional=True)
 
     patches.when_imported("torch.distributed", on_distributed)
 

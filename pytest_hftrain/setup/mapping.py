@@ -30,9 +30,7 @@ class BadRow:
 
 
 def install(patches: Patches) -> None:
-    patches.when_imported(
-        "datasets.arrow_dataset", lambda module: patches.around(module.Dataset, "map", _map)
-    )
+    patches.at("datasets.arrow_dataset:Dataset.map", _map)
 
 
 def bad_row(error: BaseException) -> BadRow | None:

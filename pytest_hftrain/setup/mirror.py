@@ -1,256 +1,258 @@
-"""A copy-on-write view of the file system, kept in a scratch folder.
+"""A copy-on-write view of the whole file system, kept in a scratch folder.
 
-The program runs in the mirror of its working folder, so relative paths read the user's files and
-write to scratch. Folders are made real and small files copied, up to a budget. The rest are links,
-and a link is replaced by the real thing just before anything writes to it or through it.
+Each entry of the mirror is either the program's own, or a link to the user's file or folder. Just
+before anything writes to a link or through it, a copy or a folder of further links takes its
+place. All state is on disk, so ranks and child processes share one mirror as they would one disk.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
+import itertools
 import os
+import re
 import shutil
 import sys
-import threading
+import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from filelock import FileLock
+from pytest_hftrain.core.words import size
 
-from pytest_hftrain.setup.links import is_crowded, is_link, is_project_folder, is_same, link_to
+HANDLES_USERS_OBJECTS = True
+MIRROR_FOLDER = "fs"
+# Copied at the start, so that shell commands and native code can change them too.
+_ENTRIES_UP_FRONT, _BYTES_UP_FRONT, _LARGEST_UP_FRONT = 3000, 64_000_000, 4_000_000
+# Beyond these, making one write safe would take longer than the checks.
+MOST_ENTRIES, LARGEST_COPY = 250_000, 1_000_000_000
+_NOT_OF_THE_PROJECT = ("__pycache__", "node_modules")
+_DEVICES = ("/dev/", "/proc/", "\\\\.\\")
 
-_ENTRIES_UP_FRONT = 3000
-_BYTES_UP_FRONT = 64_000_000
-_LARGEST_COPY = 4_000_000
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
-_CHANGES = {
-    "os.chmod", "os.chown", "os.mkdir", "os.truncate", "os.utime", "shutil.rmtree",
-    "sqlite3.connect",
-}  # fmt: skip
+
+class Refused(PermissionError):
+    """A write that can neither be made in scratch nor be let through."""
+
+    def __init__(self, path: str, reason: str = "") -> None:
+        super().__init__(errno.EACCES, f"Permission denied by pytest-hftrain{reason}", path)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PermissionError, (self.errno, self.strerror, self.filename)
+
+
+def is_within(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def original_path(scratch: Path | str, path: str) -> str:
+    """Return the user's own path for one in the mirror, and any other path as it is."""
+    root = os.path.join(scratch, MIRROR_FOLDER, "")
+    if not path.startswith(root):
+        return path
+    drive, _, rest = path.removeprefix(root).partition(os.sep)
+    return bytes.fromhex(drive.strip("_")).decode() + os.sep + rest
 
 
 class Mirror:
-    def __init__(self, root: Path, working_folder: Path, is_shared: bool = False) -> None:
-        """Ranks share one mirror, as they would one disk. Each learns of it what it needs."""
-        self._root = root
-        self._prefix = str(root) + os.sep
-        self._links: dict[Path, Path] = {}
-        self._copies: dict[Path, int] = {}
-        self._bytes_left = _BYTES_UP_FRONT
-        self._lock = threading.RLock()
-        self._across: Any = FileLock(f"{root}.lock") if is_shared else contextlib.nullcontext()
-        self._drives: set[Path] = set()
-        self.busy = False
-        """Whether the files being opened are the mirror's own doing."""
-        with self._across:
-            self.cwd = self.place(working_folder)
-            self._populate(self.cwd)
+    """Paths are absolute text. The file functions that it calls must not be routed to it again."""
 
-    def holds(self, path: str | os.PathLike[str]) -> bool:
-        return os.path.abspath(path).startswith(self._prefix)
-
-    def place(self, path: str | os.PathLike[str]) -> Path:
-        """Return the mirror of `path`, wherever on the file system that is."""
-        if self.holds(path):
-            return Path(os.path.abspath(path))
-        real = Path(path).resolve()
-        drive = self._root / (real.drive.encode().hex() or "_")
-        if drive not in self._drives:
-            self._drives.add(drive)
-            if drive.exists():
-                self._adopt(drive, Path(real.anchor))
-            else:
-                drive.mkdir(parents=True)
-                self._fill(drive, Path(real.anchor), copy=False)
-        mirrored = drive / real.relative_to(real.anchor)
-        self._open_way_to(mirrored)
-        return mirrored
+    def __init__(self, scratch: Path, writable: Sequence[str]) -> None:
+        self.scratch, self.root = str(scratch), str(scratch / MIRROR_FOLDER)
+        self.writable = list(writable)
+        """The folders outside scratch that are really written."""
+        self._journal, self._journal_read = str(scratch / "changes"), 0
+        self._changed: set[str] = set()
+        self._relisted: set[str] = set()
+        self._bytes_left = 0
+        Path(self._journal).touch()
 
     def original(self, path: str) -> str:
-        return original_path(self._root, path)
+        return original_path(self.scratch, path)
 
-    def is_unchanged(self, path: str) -> bool:
-        """Return whether a path in the mirror still holds what the user's file does."""
-        file = Path(path)
-        if file in self._copies:
-            return file.stat().st_mtime_ns == self._copies[file]
-        return is_same(file, Path(self.original(path)))
+    def as_users(self, text: str) -> str:
+        """Return `text` with each path in the mirror written as the user knows it."""
+        drives = re.escape(self.root + os.sep) + "(_|[0-9a-f]+)"
+        return re.sub(drives, lambda match: bytes.fromhex(match[1].strip("_")).decode(), text)
 
-    def claim(self, path: Any, keep_content: bool = True) -> None:
-        """Make `path` safe to write to, if it is in the mirror."""
-        with self._examining(path) as mirrored:
-            if mirrored is None:
-                return
-            self._open_way_to(mirrored)
-            if mirrored not in self._links:
-                return
-            if self._links[mirrored].is_dir():
-                self._expand(mirrored)
-                return
-            source = self._links.pop(mirrored)
-            with self._across:
-                if is_link(mirrored, source):
-                    mirrored.unlink()
-                    if keep_content and source.exists():
-                        shutil.copy2(source, mirrored)
+    def may_write(self, resolved: str) -> bool:
+        """Return whether a path without links may be written where it is."""
+        is_device = resolved.startswith(_DEVICES) and not resolved.startswith("/dev/shm/")
+        return is_device or any(is_within(resolved, top) for top in (self.scratch, *self.writable))
 
-    def _claim_name(self, path: Any) -> None:
-        """Make it safe to delete or replace the name `path`."""
-        with self._examining(path) as mirrored:
-            if mirrored is not None:
-                self._open_way_to(mirrored)
-                self._links.pop(mirrored, None)
+    def place(self, path: str) -> str:
+        """Return the mirror of `path`, or `path` itself where that is really written."""
+        if self.may_write(path):
+            return path
+        drive, rest = os.path.splitdrive(path)
+        top = os.path.join(self.root, drive.encode().hex() or "_")
+        if not os.path.isdir(top):
+            with self._lock():
+                os.makedirs(self.root, exist_ok=True)
+                self._replace(top, drive + os.sep, is_needed=True)
+        return top + rest.rstrip(os.sep)
 
-    def _claim_move(self, source: Any, destination: Any) -> None:
-        self.claim(source)
-        self._claim_name(destination)
-        with self._examining(source) as moved:
-            if moved is not None and moved.is_dir():
-                target = Path(os.path.abspath(os.fsdecode(destination)))
-                for link in [link for link in self._links if link.is_relative_to(moved)]:
-                    self._links[target / link.relative_to(moved)] = self._links.pop(link)
+    def enter(self, folder: str) -> str:
+        """Return the mirror of a working folder, with the files near its top copied."""
+        top = self.place(folder)
+        with self._lock():
+            is_new = not self.may_write(os.path.realpath(top))
+            self._open_way(os.path.dirname(top), is_needed=True)
+            self._bytes_left = _BYTES_UP_FRONT
+            waiting, entries = deque([top] if is_new else []), 0
+            while waiting and entries < _ENTRIES_UP_FRONT:
+                here = waiting.popleft()
+                self._open_way(here, is_needed=True)
+                children = [os.path.join(here, name) for name in sorted(os.listdir(here))]
+                entries += len(children)
+                waiting += filter(self._is_worth_copying, children)
+            self._bytes_left = 0
+        return top
 
-    def _prepare_listing(self, path: Any) -> None:
-        """Make a folder's subfolders real before it is listed: walks do not follow links."""
-        with self._examining(path) as folder:
-            if folder is None or not folder.is_relative_to(self.cwd) or not folder.is_dir():
-                return
-            self._open_way_to(folder / "_")
-            for child in list(folder.iterdir()):
-                if child in self._links and is_project_folder(child):
-                    self._expand(child)
+    def allow(self, folder: str) -> None:
+        """Have a folder really written from now on, by whichever of its paths."""
+        mirrored = self.place(folder)
+        os.makedirs(folder, exist_ok=True)
+        self.writable.append(folder)
+        if os.path.realpath(mirrored) != folder:
+            self.claim(os.path.dirname(mirrored))
+            os.makedirs(os.path.dirname(mirrored), exist_ok=True)
+            shutil.rmtree(mirrored, ignore_errors=True)
+            _link(folder, mirrored)
 
-    def on_audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open":
-            if args[2] & _WRITING:
-                self.claim(args[0], keep_content=not args[2] & os.O_TRUNC)
-        elif event in _CHANGES:
-            self.claim(args[0])
-        elif event in ("os.remove", "os.rmdir"):
-            if args[1] == -1:  # else the name is relative to an open folder, claimed before
-                (self.claim if event == "os.rmdir" else self._claim_name)(args[0])
-        elif event in ("os.link", "os.symlink"):
-            self._claim_name(args[1])
-        elif event == "os.rename":
-            self._claim_move(args[0], args[1])
-        elif event == "os.scandir":
-            self._prepare_listing(args[0])
+    def claim(self, path: str, keep_content: bool = True) -> None:
+        """Make it safe to write to `path`, a path in scratch, or into it if it is a folder."""
+        if not self.may_write(os.path.realpath(path)) or self.source_of(path):
+            with self._lock():
+                self._open_way(path, keep_content)
 
-    @contextlib.contextmanager
-    def _examining(self, path: Any) -> Iterator[Path | None]:
-        """Yield the absolute path if it is in the mirror, and if our own work did not raise it."""
-        with self._lock:
-            named = isinstance(path, str | bytes | os.PathLike)
-            if self.busy or not named or not self.holds(os.fsdecode(path)):
-                yield None
-                return
-            self.busy = True
-            try:
-                yield Path(os.path.abspath(os.fsdecode(path)))
-            finally:
-                self.busy = False
+    def source_of(self, entry: str) -> str | None:
+        """Return the user's file or folder that `entry` is a link to."""
+        with contextlib.suppress(OSError):
+            if sys.platform == "win32" and os.lstat(entry).st_nlink > 1:
+                return self.original(entry)
+            target = os.readlink(entry).removeprefix("\\\\?\\")
+            is_ours = is_within(os.path.realpath(os.path.dirname(entry)), self.scratch)
+            if is_ours and os.path.isabs(target) and not is_within(target, self.scratch):
+                return target
+        return None
 
-    def _populate(self, top: Path) -> None:
-        """Make the project real near its top, for the writers that raise no audit event."""
-        waiting, entries = deque([top]), 0
-        while waiting and entries < _ENTRIES_UP_FRONT:
-            folder = waiting.popleft()
-            if folder in self._links:
-                if folder != top and is_crowded(folder):
-                    continue
-                self._expand(folder, copy=True)
-            children = sorted(folder.iterdir())
-            entries += len(children)
-            waiting += [
-                child
-                for child in children
-                if is_project_folder(child)
-                and not self._root.is_relative_to(self._links.get(child, child))
-            ]
+    def note_change(self, path: str) -> None:
+        """Note that the user's `path` is from now on to be read from the mirror."""
+        if not self.has_changed(path):
+            with open(self._journal, "ab", buffering=0) as journal:
+                journal.write(os.fsencode(path) + b"\0")
 
-    def _open_way_to(self, path: Path) -> None:
-        for parent in reversed(path.parents):
-            if parent in self._links:
-                self._expand(parent)
+    def has_changed(self, path: str, with_entries: bool = False) -> bool:
+        """Return whether the program has changed the user's `path`, or a folder above it."""
+        if os.stat(self._journal).st_size > self._journal_read:
+            with open(self._journal, "rb") as journal:
+                start = journal.seek(self._journal_read)
+                whole, end, _ = journal.read().rpartition(b"\0")
+            added = os.fsdecode(whole).split("\0")
+            self._changed.update(added)
+            self._relisted.update(map(os.path.dirname, added))
+            self._journal_read = start + len(whole + end)
+        if with_entries and path in self._relisted:
+            return True
+        while self._changed and path not in self._changed and os.sep in path:
+            path = path.rpartition(os.sep)[0]
+        return bool(path) and path in self._changed
 
-    def _expand(self, folder: Path, copy: bool = False) -> None:
-        with self._lock, self._across:
-            busy, self.busy = self.busy, True
-            try:
-                source = self._links.pop(folder)
-                if is_link(folder, source):
-                    folder.unlink()
-                    folder.mkdir()
-                    self._fill(folder, source, copy)
-                elif folder.is_dir():
-                    self._adopt(folder, source)
-            finally:
-                self.busy = busy
+    def _lock(self) -> contextlib.AbstractContextManager[object]:
+        from filelock import FileLock  # most child processes never need it
 
-    def _adopt(self, folder: Path, source: Path) -> None:
-        """Learn what is in a folder that another rank has made real."""
-        for child in folder.iterdir():
-            real = source / child.name
-            with contextlib.suppress(OSError):
-                if is_link(child, real) or (child.is_dir() and real.is_dir()):
-                    self._links[child] = real
-                elif child.stat().st_mtime_ns == real.stat().st_mtime_ns:
-                    self._copies[child] = real.stat().st_mtime_ns
+        return FileLock(f"{self.root}.lock")
 
-    def _fill(self, folder: Path, source: Path, copy: bool) -> None:
-        try:
-            entries = sorted(os.scandir(source), key=lambda entry: entry.name)
-        except OSError:  # an ancestor that may be crossed but not listed
-            return
-        for entry in entries:
-            real, mirrored = Path(entry.path), folder / entry.name
-            with contextlib.suppress(OSError):  # unreadable, or gone since it was listed
-                byte_count = entry.stat().st_size if copy and entry.is_file() else None
-                if byte_count is not None and byte_count <= min(_LARGEST_COPY, self._bytes_left):
-                    self._bytes_left -= byte_count
-                    shutil.copy2(real, mirrored)
-                    self._copies[mirrored] = mirrored.stat().st_mtime_ns
-                else:
-                    link_to(real, mirrored)
-                    self._links[mirrored] = real
+    def _open_way(self, path: str, keep_content: bool = True, is_needed: bool = False) -> None:
+        """Replace each link to the user's files that lies on the way to `path`."""
+        for step in map(str, (*reversed(Path(path).parents), path)):
+            entry = os.path.join(os.path.realpath(os.path.dirname(step)), os.path.basename(step))
+            if source := self.source_of(entry):
+                if not self.may_write(source):
+                    self._replace(entry, source, keep_content or step != path, is_needed)
+            elif os.path.islink(entry) and not self.may_write(os.path.realpath(entry)):
+                target = os.path.join(os.path.dirname(entry), os.readlink(entry))
+                self._open_way(target, keep_content or step != path, is_needed)
 
+    def _replace(
+        self, entry: str, source: str, keep_content: bool = True, is_needed: bool = False
+    ) -> None:
+        """Put a copy of `source` at `entry`: whole or, if the disk is full, not at all."""
+        with tempfile.TemporaryDirectory(dir=self.scratch) as drafts:
+            draft = os.path.join(drafts, "draft")
+            if os.path.isdir(source):
+                if not is_needed and _has_more_entries(source, MOST_ENTRIES):
+                    raise Refused(source, f", as it has more than {MOST_ENTRIES:,} entries")
+                self._fill(draft, source)
+            elif os.path.exists(source) and not keep_content:
+                Path(draft).touch()
+            elif os.path.exists(source):
+                if os.path.getsize(source) > LARGEST_COPY:
+                    raise Refused(source, f", as it is larger than {size(LARGEST_COPY)}")
+                shutil.copy2(source, draft)
+            if self.source_of(entry):
+                os.unlink(entry)
+            if os.path.exists(draft) and not os.path.exists(entry):
+                os.rename(draft, entry)
 
-def original_path(root: Path, path: str) -> str:
-    """Return the user's own path for one in the mirror at `root`, and any other path as it is."""
-    if not path.startswith(str(root) + os.sep):
-        return path
-    drive, *parts = Path(path).relative_to(root).parts
-    return str(Path(bytes.fromhex(drive.strip("_")).decode() + os.sep, *parts))
+    def _fill(self, folder: str, source: str) -> None:
+        os.mkdir(folder)
+        for entry in sorted(_entries(source), key=lambda found: found.name):
+            mirrored = os.path.join(folder, entry.name)
+            if entry.is_symlink():  # so that both of a file's names show a change to it
+                _link(self._in_mirror(os.path.realpath(entry)), mirrored)
+            elif not self._copy_if_small(entry, mirrored):
+                _link(entry.path, mirrored)
 
+    def _in_mirror(self, path: str) -> str:
+        """Return what `place` does, without making the mirror of a drive."""
+        drive, rest = os.path.splitdrive(path)
+        is_mirrored = not drive and not self.may_write(path)
+        return os.path.join(self.root, "_") + rest if is_mirrored else path
 
-class _Watchers:
-    """An audit hook cannot be removed, so one hook serves whichever mirror is in use."""
+    def _copy_if_small(self, entry: os.DirEntry[str], mirrored: str) -> bool:
+        with contextlib.suppress(PermissionError, FileNotFoundError):
+            most = min(_LARGEST_UP_FRONT, self._bytes_left)
+            if most and entry.is_file() and entry.stat().st_size <= most:
+                shutil.copy2(entry, mirrored)
+                self._bytes_left -= entry.stat().st_size
+                return True
+        return False
 
-    def __init__(self) -> None:
-        self.mirrors: list[Mirror] = []
-        self.installed = False
-
-    def __call__(self, event: str, args: tuple[Any, ...]) -> None:
-        if self.mirrors:
-            self.mirrors[-1].on_audit(event, args)
+    def _is_worth_copying(self, entry: str) -> bool:
+        source, name = self.source_of(entry), os.path.basename(entry)
+        return (
+            source is not None
+            and os.path.isdir(source)
+            and not (name.startswith(".") or name in _NOT_OF_THE_PROJECT or self.may_write(source))
+            and not is_within(self.scratch, source)
+            and not os.path.exists(os.path.join(source, "pyvenv.cfg"))
+            and not _has_more_entries(source, _ENTRIES_UP_FRONT)
+        )
 
 
-_WATCHERS = _Watchers()
+def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+    """Yield a folder's entries; none for one that may be crossed and not listed."""
+    with contextlib.suppress(PermissionError), os.scandir(folder) as entries:
+        yield from entries
 
 
-@contextlib.contextmanager
-def inside(mirror: Mirror, folder: str | None = None) -> Iterator[None]:
-    """Work in the mirror of the working folder, with its links guarded."""
-    if not _WATCHERS.installed:
-        sys.addaudithook(_WATCHERS)
-        _WATCHERS.installed = True
-    before = os.getcwd()
-    os.chdir(folder or mirror.cwd)
-    _WATCHERS.mirrors.append(mirror)
+def _has_more_entries(folder: str, count: int) -> bool:
+    return any(itertools.islice(_entries(folder), count, None))
+
+
+def _link(target: str, link: str) -> None:
     try:
-        yield
-    finally:
-        _WATCHERS.mirrors.remove(mirror)
-        os.chdir(before)
+        os.symlink(target, link, sys.platform == "win32" and os.path.isdir(target))
+    except OSError:
+        if sys.platform != "win32":
+            raise
+        import _winapi  # Windows grants symbolic links only in developer mode
+
+        if os.path.isdir(target):
+            _winapi.CreateJunction(target, link)
+        elif os.path.splitdrive(target)[0] == os.path.splitdrive(link)[0]:
+            os.link(target, link)
+        else:
+            shutil.copy2(target, link)

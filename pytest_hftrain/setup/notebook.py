@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import ast
+import codeop
+import contextlib
 import importlib
 import json
 import linecache
 import os
 import re
 import textwrap
+import tokenize
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -34,7 +36,7 @@ def sources(file: Path, texts: list[str], note: Callable[[str], None]) -> Iterat
         linecache.cache[name] = (len(text), None, [f"{line}\n" for line in lines], name)
         first = next((n for n, line in enumerate(lines) if line.strip()), 0)
         written = re.fullmatch(r"%%writefile +([\w./-]+) *", lines[first])
-        if written and not os.path.isabs(written[1]):  # the sandbox holds it
+        if written:
             Path(written[1]).write_text("\n".join(lines[first + 1 :]), "utf-8")
             importlib.invalidate_caches()
             continue
@@ -43,7 +45,7 @@ def sources(file: Path, texts: list[str], note: Callable[[str], None]) -> Iterat
             if not _ONLY_WATCHES.match(lines[first]):
                 continue
             lines[first] = ""
-        while skipped := _remove_magic(lines):
+        for skipped in _remove_magics(lines):
             note(f"cell {number}: {skipped}")
         yield name, "\n".join(lines)
 
@@ -57,31 +59,42 @@ def _in_python(line: str) -> str:
     return f"__import__('os').chdir({folder!r})" if is_near else ""
 
 
-def _remove_magic(lines: list[str]) -> str:
-    """Only a line that Python rejects is one: inside a string or brackets, `%` is text."""
-    try:
-        ast.parse("\n".join(lines))
-    except SyntaxError as error:
-        number = min((error.lineno or 1), len(lines)) - 1
-        before = (n for n in range(number, -1, -1) if _MAGIC.fullmatch(lines[n]))
-        number = (
-            next(before, number)
-            if lines[number - 1].endswith("\\") or not _MAGIC.fullmatch(lines[number])
-            else number
-        )
-        if match := _MAGIC.fullmatch(lines[number]):
-            line, assigns = match["line"], f"{match['name']} = " * bool(match["name"])
-            if watcher := _ONLY_WATCHES.match(line):
-                lines[number] = match["indent"] + assigns + (line[watcher.end() :] or "pass")
-                return f"skipped {watcher[0].strip()}"
-            if code := _in_python(line):
-                lines[number] = match["indent"] + code
-                return f"ran {line.partition(' ')[0]}"
-            following = number
-            while lines[following].endswith("\\") and following + 1 < len(lines):
-                following += 1
-            lines[number : following + 1] = [
-                match["indent"] + (f"{assigns}[]" if assigns else "pass")
-            ] + [""] * (following - number)
-            return f"skipped {line}"
-    return ""
+def _remove_magics(lines: list[str]) -> list[str]:
+    """Replace the magic lines, and say what became of each. Inside brackets, `%` is Python."""
+    notes, numbers = [], iter(range(len(lines)))
+    depth, starts_statement = 0, True
+
+    def next_line() -> str:
+        nonlocal starts_statement
+        if (number := next(numbers, None)) is None:
+            return ""
+        if starts_statement and (match := _MAGIC.fullmatch(lines[number])):
+            notes.extend(_replace_magic(lines, number, match))
+        starts_statement = False
+        return lines[number] + "\n"
+
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # compiling the cell will say so
+        for token in tokenize.generate_tokens(next_line):
+            if token.type == tokenize.OP:
+                depth += (token.string in ("(", "[", "{")) - (token.string in (")", "]", "}"))
+            starts_statement |= token.type in (tokenize.NEWLINE, tokenize.NL) and not depth
+    return notes
+
+
+def _replace_magic(lines: list[str], number: int, match: re.Match[str]) -> list[str]:
+    with contextlib.suppress(SyntaxError):
+        codeop.compile_command(lines[number].strip())
+        return []  # Python, or the start of some, such as `ls = [`
+    line, assigns = match["line"], f"{match['name']} = " if match["name"] else ""
+    if watcher := _ONLY_WATCHES.match(line):
+        lines[number] = match["indent"] + assigns + (line[watcher.end() :] or "pass")
+        return [f"skipped {watcher[0].strip()}"]
+    if code := _in_python(line):
+        lines[number] = match["indent"] + code
+        return [f"ran {line.partition(' ')[0]}"]
+    last = number
+    while lines[last].endswith("\\") and last + 1 < len(lines):
+        last += 1
+    nothing = match["indent"] + (f"{assigns}[]" if assigns else "pass")
+    lines[number : last + 1] = [nothing] + [""] * (last - number)
+    return [f"skipped {line}"]

@@ -7,55 +7,194 @@ import functools
 import importlib.util
 import inspect
 import os
+import pkgutil
 import sys
+import types
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from pathlib import Path
 from typing import Any
 
+from pytest_hftrain.core.finding import NoVerdict, Obstacle
+
 _ABSENT = object()
+# The import system takes its file functions from these.
+_INTERPRETERS_OWN = ("posix", "nt", "_io")
 
 
 class Patches(contextlib.ExitStack):
-    """Changes that are all undone, last first, when the block ends."""
+    """Changes that are all undone, last first, when the block ends.
+
+    A target that has gone ends the check without a verdict, unless it is `optional`: a check that
+    cannot watch what it relies on would pass.
+    """
+
+    _imports: _AfterImport | None = None
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         own = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
         self.callback(_put_back, owner, name, own)
 
-    def around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Route calls through `wrapper(original, *args, **kwargs)`, if `owner` has that name."""
+    def around(
+        self, owner: Any, name: str, wrapper: Callable[..., Any], optional: bool = False
+    ) -> None:
+        """Route calls through `wrapper(original, *args, **kwargs)`."""
         found = inspect.getattr_static(owner, name, None)
         if found is None:
-            return
-        on_class = isinstance(found, classmethod) and isinstance(owner, type)
+            if optional:
+                return
+            raise gone(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
+        in_class = isinstance(owner, type)
+        on_class = in_class and isinstance(found, classmethod)
         original = found.__func__ if on_class else getattr(owner, name)
+        in_force = [True]
+        self.callback(in_force.clear)  # a module that was imported meanwhile keeps the wrapper
 
-        @functools.wraps(original)
+        @functools.wraps(original, updated=() if isinstance(original, type) else ("__dict__",))
         def routed(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
+            return wrapper(original, *args, **kwargs) if in_force else original(*args, **kwargs)
 
-        self.set(owner, name, classmethod(routed) if on_class else routed)
+        if on_class or (in_class and isinstance(found, staticmethod | types.BuiltinFunctionType)):
+            self.set(owner, name, (classmethod if on_class else staticmethod)(routed))
+        else:
+            self.set(owner, name, routed)
+
+    def everywhere(
+        self, module: Any, name: str, wrapper: Callable[..., Any], optional: bool = False
+    ) -> None:
+        """Do as `around` for a module's function or class, also where it was imported by name."""
+        before = inspect.getattr_static(module, name, None)
+        self.around(module, name, wrapper, optional)
+        if before is None:
+            return
+        routed = vars(module)[name]
+        if not isinstance(before, types.FunctionType):
+            routed = _imitation(before, routed, f"{module.__name__}:{name}")
+            self.set(module, name, routed)
+        for holder in _holders():
+            held = vars(holder).get(name)
+            is_static = type(held) is staticmethod and isinstance(holder, type)
+            held = held.__func__ if is_static else held
+            if held is not None and held is not routed and _unwrapped(held) is _unwrapped(before):
+                self.set(holder, name, routed)
+
+    def at(self, place: str, wrapper: Callable[..., Any], optional: bool = False) -> None:
+        """Wrap `module:function` or `module:Class.method`, once that module is imported."""
+        module, _, path = place.partition(":")
+        kind, _, name = path.rpartition(".")
+
+        def change(found: Any) -> None:
+            if not kind:
+                self.everywhere(found, name, wrapper, optional)
+            elif not optional or hasattr(found, kind):
+                self.around(getattr(found, kind), name, wrapper, optional)
+
+        self.when_imported(module, change, optional)
 
     def item(self, table: dict[str, Any], key: str, value: Any) -> None:
         self.callback(table.__setitem__, key, table[key])
         table[key] = value
 
-    def environ(self, values: Mapping[str, str]) -> None:
+    def environ(self, values: Mapping[str, str | None]) -> None:
+        """Set these variables, and remove those that are None."""
         for name, value in values.items():
-            self.callback(_put_back_variable, name, os.environ.get(name))
-            os.environ[name] = value
+            self.callback(_set_variable, name, os.environ.get(name))
+            _set_variable(name, value)
 
-    def when_imported(self, name: str, change: Callable[[Any], None]) -> None:
+    def when_imported(
+        self, name: str, change: Callable[[Any], None], optional: bool = False
+    ) -> None:
         """Apply `change` to a module now or, so that the user's order of imports holds, later."""
         if name in sys.modules:
-            change(sys.modules[name])
+            _apply(change, sys.modules[name])
             return
-        finder = _AfterImport(name, change)
-        sys.meta_path.insert(0, finder)
-        self.callback(sys.meta_path.remove, finder)
-        self.callback(finder.cancel)
+        if self._imports is None:
+            self._imports = _AfterImport()
+            sys.meta_path.insert(0, self._imports)
+            self.callback(sys.meta_path.remove, self._imports)
+            self.callback(self._imports.changes.clear)
+        self._imports.changes.setdefault(name, []).append(change)
+        if "." in name and not optional:
+            self.when_imported(name.partition(".")[0], functools.partial(_require_module, name))
+
+
+def gone(target: str) -> NoVerdict:
+    return NoVerdict(
+        Obstacle(
+            f"pytest-hftrain relies on {target}, which the installed libraries no longer have, so"
+            " there is no verdict.",
+            "upgrade pytest-hftrain, or go back to the last release of that library; and please"
+            " report this",
+        )
+    )
+
+
+def _apply(change: Callable[[Any], None], module: Any) -> None:
+    try:
+        change(module)
+    except AttributeError as error:
+        raise gone(f"{module.__name__}.{error.name}") from None
+
+
+def _require_module(name: str, package: Any) -> None:
+    places = (Path(folder, *name.split(".")[1:]) for folder in getattr(package, "__path__", ()))
+    if name not in sys.modules and not any(
+        place.is_dir() or any(place.parent.glob(f"{place.name}.*")) for place in places
+    ):
+        raise gone(name)
+
+
+def _holders() -> list[Any]:
+    """Return the modules, and the classes in which some releases of pathlib keep functions."""
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if type(module) is types.ModuleType and name not in _INTERPRETERS_OWN
+    ]
+    kinds = (("pathlib", "_NormalAccessor"), ("glob", "_StringGlobber"))
+    return modules + [k for m, name in kinds if (k := getattr(sys.modules.get(m), name, None))]
+
+
+def _unwrapped(function: Any) -> Any:
+    while isinstance(function, types.FunctionType | _Builtin | _Class) and hasattr(
+        function, "__wrapped__"
+    ):
+        function = function.__wrapped__
+    return function
+
+
+class _Builtin:
+    """Stands for a built-in function: it is pickled by its name, and never becomes a method."""
+
+    def __init__(self, routed: Callable[..., Any], place: str) -> None:
+        functools.update_wrapper(self, routed)
+        self._routed, self._place = routed, place
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._routed(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._place,)
+
+
+class _Class(type):
+    """Stands for a native class, whose constructor cannot be patched."""
+
+    __wrapped__: Any
+
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        return cls.__wrapped__(*args, **kwargs)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, _unwrapped(cls))
+
+
+def _imitation(original: Any, routed: Callable[..., Any], place: str) -> Any:
+    if isinstance(original, type):
+        names = {"__wrapped__": staticmethod(routed), "__module__": place.partition(":")[0]}
+        return _Class(original.__name__, (), names)
+    return _Builtin(routed, place)
 
 
 def _put_back(owner: Any, name: str, own: Any) -> None:
@@ -65,7 +204,7 @@ def _put_back(owner: Any, name: str, own: Any) -> None:
         delattr(owner, name)
 
 
-def _put_back_variable(name: str, value: str | None) -> None:
+def _set_variable(name: str, value: str | None) -> None:
     if value is None:
         os.environ.pop(name, None)
     else:
@@ -73,30 +212,29 @@ def _put_back_variable(name: str, value: str | None) -> None:
 
 
 class _AfterImport:
-    def __init__(self, name: str, change: Callable[[Any], None]) -> None:
-        self._name, self._change = name, change
-        self._searching = self._cancelled = False
+    """Finds no module by itself, and applies the changes once another finder's has run."""
 
-    def cancel(self) -> None:
-        self._cancelled = True
+    def __init__(self) -> None:
+        self.changes: dict[str, list[Callable[[Any], None]]] = {}
+        self._sought: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name or self._searching:
+        if name not in self.changes or name in self._sought:
             return None
-        self._searching = True
+        self._sought.add(name)
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._searching = False
+            self._sought.remove(name)
         if spec is None or spec.loader is None:
             return spec
         loader: Any = spec.loader
         execute = loader.exec_module
 
-        def execute_then_change(module: ModuleType) -> None:
+        def execute_then_change(module: types.ModuleType) -> None:
             execute(module)
-            if module.__name__ == name and not self._cancelled:
-                self._change(module)
+            for change in self.changes.get(name, ()) if module.__name__ == name else ():
+                _apply(change, module)
 
         loader.exec_module = execute_then_change
         return spec

@@ -49,7 +49,7 @@ def trainer_of(target: str, cwd: Path, sandbox: Sandbox) -> Any:
         ) from None
     _stand_in_for_the_launcher(command, sandbox)
     cwd = Path(os.path.abspath(cwd / command.folder))
-    sandbox.stay_in(str(sandbox.place(cwd)))
+    sandbox.stay_in(str(cwd))
     built: list[Any] = []
     sandbox.swallowed.clear()
     if hydra := sys.modules.get("hydra.core.global_hydra"):  # a parked program never released it
@@ -74,8 +74,7 @@ def trainer_of(target: str, cwd: Path, sandbox: Sandbox) -> Any:
     if program.dead:
         raise NeverTrained(bool(built))
     _PARKED.append(program)
-    sandbox.stay_in(str(sandbox.place(Path.cwd())))
-    sandbox.files.redirect_output(trainer.args)
+    sandbox.stay_in(os.getcwd())
     return trainer
 
 
@@ -109,7 +108,7 @@ def _find(
         file = sandbox.place(real) if real.is_relative_to(cwd) and is_users(str(real)) else real
         sandbox.import_from(sandbox.importable(real.parent))
     main.__file__ = str(file)
-    if file.suffix != ".ipynb":
+    if file.suffix.lower() != ".ipynb":
         return main, [(str(file), file.read_bytes())]
     try:
         texts = notebook.cells(file)
@@ -119,7 +118,7 @@ def _find(
             "open and save it in Jupyter",
         ) from None
     vars(main).update(display=print, get_ipython=mock.MagicMock)
-    os.chdir(sandbox.place(file.parent))  # as Jupyter does
+    os.chdir(file.parent)  # as Jupyter does
     sandbox.import_from(os.getcwd())
     return main, notebook.sources(file, texts, sandbox.note)
 

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import random
 import re
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pytest_hftrain.core.finding import NoVerdict, Obstacle, Raised
 from pytest_hftrain.core.settings import Settings
+from pytest_hftrain.setup.obstacles import causes
 from pytest_hftrain.setup.patches import Patches
+from pytest_hftrain.setup.samples import BUILDERS, files_by_split
 
-_BUILDERS = {
-    ".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet",
-    ".txt": "text", ".arrow": "arrow",
-}  # fmt: skip
-_FOR_VALIDATION = ("val", "valid", "dev")
 _KEPT_OPTIONS = ("split", "streaming", "features", "keep_in_memory", "cache_dir")
 # In each of these modules, every class that has a `from_pretrained` of its own.
 _LOADERS = [
@@ -63,6 +61,8 @@ class Replacements:
     def __init__(self, settings: Settings, note: Callable[[str], None]) -> None:
         self._table, self._most, self._note = settings.replace, settings.max_rows, note
         self.is_sample = self.has_other_model = False
+        self.columns: dict[str, list[str]] = {}
+        """For each name that was replaced by data, the columns that this gave."""
         self._splits_of_a_file: dict[str, set[str]] = {}
 
     @property
@@ -70,16 +70,9 @@ class Replacements:
         return any(len(names) > 1 for names in self._splits_of_a_file.values())
 
     def install(self, patches: Patches) -> None:
-        def everywhere(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
-            """`from datasets import load_dataset` may have run already."""
-            function = getattr(module, name)
-            for other in [module, *list(sys.modules.values())]:
-                if getattr(other, "__dict__", {}).get(name) is function:
-                    patches.around(other, name, wrapper)
-
         def on_datasets(module: Any) -> None:
-            everywhere(module, "load_dataset", self._load_dataset)
-            everywhere(module, "load_from_disk", self._load_from_disk)
+            patches.everywhere(module, "load_dataset", self._load_dataset)
+            patches.everywhere(module, "load_from_disk", self._load_from_disk)
             patches.around(module.Dataset, "select", self._select)
 
         def on_loaders(module: Any) -> None:
@@ -101,10 +94,8 @@ class Replacements:
             for name in _LOADERS:
                 patches.when_imported(name, on_loaders)
             patches.when_imported("sentence_transformers", on_sentences)
-            patches.when_imported(
-                "transformers.pipelines", lambda m: everywhere(m, "pipeline", self._named)
-            )
-            patches.when_imported("evaluate", lambda m: everywhere(m, "load", self._named))
+            patches.at("transformers.pipelines:pipeline", self._named)
+            patches.at("evaluate:load", self._named)
 
     def _local(self, name: Any) -> Any:
         if not isinstance(name, str | os.PathLike) or str(name) not in self._table:
@@ -133,12 +124,34 @@ class Replacements:
             None,
         )
         if key is None:
-            if "data_files" in kwargs:
-                kwargs["data_files"] = self._local_files(kwargs["data_files"])
-            return self._capped(original(path, name, *args, **kwargs))
+            files = kwargs.get("data_files")
+            if files is None or (local := self._local_files(files)) == files:
+                return self._capped(original(path, name, *args, **kwargs))
+            kwargs["data_files"] = local
+            return self._replaced("data_files", lambda: original(path, name, *args, **kwargs))
         self.is_sample = True
         options = {option: kwargs[option] for option in _KEPT_OPTIONS if option in kwargs}
-        return self._capped(self._read(original, Path(self._local(key)), options))
+        return self._replaced(key, lambda: self._read(original, Path(self._local(key)), options))
+
+    def _replaced(self, name: str, load: Callable[[], Any]) -> Any:
+        """Load what stands for `name`, and note its columns."""
+        try:
+            data = load()
+        except Exception as error:
+            root = causes(error)[-1]
+            if not isinstance(root, UnicodeError) and "Generation" not in type(error).__name__:
+                raise
+            headline = (
+                f"The datasets library cannot read what `replace` gives for {name}, so there is no"
+                " verdict."
+            )
+            fix = "save it as UTF-8, with one header row and the same columns in every row and file"
+            cause = Raised(type(root).__name__, str(root), (), ())
+            raise NoVerdict(Obstacle(headline, fix), cause) from None
+        parts = list(data.values()) if isinstance(data, dict) else data
+        first = parts[0] if isinstance(parts, list) else parts
+        self.columns[name] = list(first.column_names or ())
+        return self._capped(data)
 
     def _local_files(self, files: Any) -> Any:
         if isinstance(files, Mapping):
@@ -146,7 +159,7 @@ class Replacements:
         if isinstance(files, list | tuple):
             return list(map(self._local_files, files))
         self.is_sample |= str(files) in self._table
-        return self._local(files)
+        return glob.escape(self._local(files)) if str(files) in self._table else files
 
     def _read(self, load: Callable[..., Any], local: Path, options: dict[str, Any]) -> Any:
         asked = re.findall(r"[A-Za-z_]\w*", str(options.get("split") or ""))
@@ -157,30 +170,22 @@ class Replacements:
                 else {f.parent.name: f.parent for f in local.glob("*/state.json")}
             )
             shards = {
-                name: sorted(map(str, folder.glob("data*.arrow")))
+                name: sorted(glob.escape(str(file)) for file in folder.glob("data*.arrow"))
                 for name, folder in folders.items()
             }
             return load("arrow", data_files=shards, **options)
         if local.is_file():
-            files = dict.fromkeys(asked or ["train"], local)
+            files = {split: [local] for split in asked or ["train"]}
             self._splits_of_a_file.setdefault(str(local), set()).update(files)
-        else:
-            found = [file for file in sorted(local.iterdir()) if file.suffix.lower() in _BUILDERS]
-            files = {
-                "validation" if file.stem in _FOR_VALIDATION else file.stem: file for file in found
-            }
-            if not ({"train", *asked} & files.keys()) or not all(map(str.isidentifier, files)):
-                return load(str(local), **options)
-        suffix = next(iter(files.values())).suffix.lower()
-        if suffix not in _BUILDERS:
-            raise ValueError(
-                f"`replace` cannot read {local.name}: its ending must be one of"
-                f" {', '.join(_BUILDERS)}"
-            )
+        elif not (files := files_by_split(local, asked)):
+            return load(str(local), **options)
+        suffix = next(iter(files.values()))[0].suffix.lower()
+        if suffix not in BUILDERS:
+            headline = f"`replace` cannot read {local.name}, so there is no verdict."
+            raise NoVerdict(Obstacle(headline, f"save it as one of {', '.join(BUILDERS)}"))
         options |= {"sep": "\t"} if suffix == ".tsv" else {}
-        return load(
-            _BUILDERS[suffix], data_files={k: str(file) for k, file in files.items()}, **options
-        )
+        patterns = {split: [glob.escape(str(f)) for f in parts] for split, parts in files.items()}
+        return load(BUILDERS[suffix], data_files=patterns, **options)
 
     def _load_from_disk(
         self, original: Callable[..., Any], dataset_path: Any, *args: Any, **kwargs: Any

@@ -15,32 +15,27 @@ from pytest_hftrain.core.finding import Frame, Raised
 from pytest_hftrain.core.frames import is_users, worth_showing
 from pytest_hftrain.core.secrets import redacted
 from pytest_hftrain.core.settings import Settings
-from pytest_hftrain.setup import lone_rank, mapping
+from pytest_hftrain.setup import caches, lone_rank, mapping, obstacles
 from pytest_hftrain.setup.attrition import Attrition
-from pytest_hftrain.setup.files import Files
+from pytest_hftrain.setup.containment import Containment
+from pytest_hftrain.setup.files import unrouted
 from pytest_hftrain.setup.keys import Keys
 from pytest_hftrain.setup.loads import Loads
-from pytest_hftrain.setup.mirror import Mirror, inside
 from pytest_hftrain.setup.patches import Patches
 from pytest_hftrain.setup.replacements import Replacements
-from pytest_hftrain.setup.services import Services
 from pytest_hftrain.setup.sources import Sources
 from pytest_hftrain.setup.stand_ins import StandIns
 from pytest_hftrain.setup.substitutes import Substitutes
-
-MIRROR_FOLDER = "fs"
 
 
 class Sandbox:
     """May be entered any number of times. Whoever made `scratch` removes it.
 
-    A sandbox that `owns_process` also imports the project from the mirror, which contains paths
-    built from `__file__`. Inside pytest the user's own tests share those modules, so it does not.
+    A sandbox that `owns_process` also imports the project from the mirror, so that commands can
+    write to paths built from `__file__`. Inside pytest the user's own tests share those modules.
     """
 
-    def __init__(
-        self, settings: Settings, scratch: Path, owns_process: bool, is_shared: bool = False
-    ) -> None:
+    def __init__(self, settings: Settings, scratch: Path, owns_process: bool) -> None:
         self.scratch = scratch
         self.outer_environment, self.outer_path = (
             dict(os.environ),
@@ -54,7 +49,6 @@ class Sandbox:
         self._env, self._argv = dict(settings.env), [settings.target]
         self._main: ModuleType | None = None
         self._stands_alone = False
-        self._folder: str | None = None
         self._patches = Patches()
         self.substitutes = Substitutes(self.note)
         self.stand_ins = StandIns(settings, scratch, self.sources, self.note)
@@ -63,8 +57,12 @@ class Sandbox:
         self.kept_errors: dict[tuple[Frame, ...], BaseException] | None = None
         """For a debugger. Tracebacks hold tensors, so as a rule they are let go."""
         self._settings, self._owns_process = settings, owns_process
-        self._mirror = Mirror(scratch / MIRROR_FOLDER, Path(settings.cwd), is_shared)
-        self.files = Files(self._mirror, scratch)
+        self.containment = Containment(
+            scratch, caches.writable(settings), settings.reachable, settings.cwd, self.note
+        )
+        self._mirror = self.containment.files.mirror
+        with unrouted():
+            self._folder = self._top = self._mirror.enter(settings.cwd)
         self._import_folders = [self.importable(Path(settings.cwd))]
         self._is_entered = False
         (scratch / "tmp").mkdir(exist_ok=True)
@@ -82,14 +80,17 @@ class Sandbox:
             self._patches = patches
             patches.environ(self._env)
             patches.environ(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary))
+            patches.environ({"PWD": self._folder})
+            patches.callback(os.chdir, os.getcwd())
+            os.chdir(self._folder)
             patches.set(tempfile, "tempdir", temporary)
             patches.set(sys, "argv", list(self._argv))
             if self._main:
                 patches.item(sys.modules, "__main__", self._main)
             patches.set(sys, "dont_write_bytecode", True)
             patches.set(sys, "path", [*self._import_folders, *sys.path])
-            Services(self.scratch, self.note).install(patches)
-            self.files.install(patches)
+            self.containment.install(patches)
+            self.containment.pass_on_to_children(patches)
             self.stand_ins.install(patches)
             self.substitutes.install(patches)
             patches.when_imported("torch", lambda _: self._answer_for_cuda(patches))
@@ -100,7 +101,6 @@ class Sandbox:
             mapping.install(patches)
             self.keys.install(patches)
             self.replacements.install(patches)
-            patches.enter_context(inside(self._mirror, self._folder))
             yield
 
     def _answer_for_cuda(self, patches: Patches) -> None:
@@ -124,14 +124,20 @@ class Sandbox:
             lone_rank.install(self._patches)
 
     def stay_in(self, folder: str) -> None:
-        self._folder = folder
         os.chdir(folder)
+        self._folder = os.getcwd()
+
+    def allow(self, folder: str) -> None:
+        """Have a folder really written, unless the project lies in it."""
+        if caches.is_usable(folder, self._settings.cwd) and not self._mirror.may_write(folder):
+            self._mirror.writable.append(folder)
 
     def place(self, path: Path) -> Path:
-        return self._mirror.place(path)
+        with unrouted():
+            return Path(self._mirror.place(str(path)))
 
     def note(self, substitution: str) -> None:
-        substitution = redacted(substitution)
+        substitution = redacted(substitution, self._settings.variables)
         if substitution not in self.substitutions:
             self.substitutions.append(substitution)
 
@@ -139,7 +145,7 @@ class Sandbox:
         """Return where a file or folder of the project is imported from."""
         in_project = path.is_relative_to(self._settings.cwd) and is_users(str(path))
         mirrored = self._owns_process and in_project
-        return str(self._mirror.place(path) if mirrored else path)
+        return str(self.place(path) if mirrored else path)
 
     def import_from(self, folder: str) -> None:
         self._import_folders.insert(0, folder)
@@ -150,13 +156,7 @@ class Sandbox:
 
     def as_users(self, text: str) -> str:
         """Return `text` with paths in the mirror written as the user knows them."""
-        text = text.replace(str(self._mirror.cwd) + os.sep, "")
-        drive = (
-            self.scratch
-            / MIRROR_FOLDER
-            / self._mirror.cwd.relative_to(self.scratch / MIRROR_FOLDER).parts[0]
-        )
-        return text.replace(str(drive), Path(self._settings.cwd).drive)
+        return self._mirror.as_users(text.replace(self._top + os.sep, ""))
 
     def raised(self, error: BaseException) -> Raised:
         stack = traceback.extract_tb(error.__traceback__)
@@ -167,7 +167,8 @@ class Sandbox:
         if self.kept_errors is not None:
             self.kept_errors[frames] = error
         functions = tuple(frame.name for frame in stack)
-        return Raised(type(error).__name__, self.as_users(str(error)), frames, functions)
+        text, obstacle = self.as_users(str(error)), obstacles.behind(error, self.containment)
+        return Raised(type(error).__name__, text, frames, functions, obstacle)
 
     def frames(self, stack: Iterable[traceback.FrameSummary]) -> tuple[Frame, ...]:
         return frames_for_user(

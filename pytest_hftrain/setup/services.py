@@ -1,8 +1,10 @@
-"""Keeps the Hub and the experiment trackers from hearing of the run."""
+"""Lets a program that uses the Hub or a tracker go on without them. `network` is the guarantee."""
 
 from __future__ import annotations
 
 import functools
+import inspect
+import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,12 +14,11 @@ from typing import Any
 
 from pytest_hftrain.setup.patches import Patches
 
-_HUB_WRITES = {
-    "create_branch", "create_commit", "create_repo", "create_tag", "delete_branch", "delete_file",
-    "delete_files", "delete_folder", "delete_repo", "delete_tag", "move_repo",
-    "preupload_lfs_files", "super_squash_history", "update_repo_settings", "upload_file",
-    "upload_folder", "upload_large_folder",
-}  # fmt: skip
+_HUB_READS = re.compile(
+    r"^(get|list|search|fetch|inspect|read|parse|resolve|verify)_|_(info|exists)$|download"
+    r"|^(whoami|auth_check|run_as_future|sync_bucket)$"
+)
+"""Every other method of HfApi is left out. `sync_bucket` is made of methods of both kinds."""
 # Module, class: their `push_to_hub` also reads from the Hub, so it is left out whole.
 _PUSHERS = (
     ("transformers.utils.hub", "PushToHubMixin"),
@@ -27,8 +28,21 @@ _PUSHERS = (
     ("transformers.trainer", "Trainer"),
     ("datasets.arrow_dataset", "Dataset"),
     ("datasets.dataset_dict", "DatasetDict"),
+    ("datasets.iterable_dataset", "IterableDataset"),
+    ("datasets.dataset_dict", "IterableDatasetDict"),
 )
 _TRACKER_MODULE = "transformers.integrations.integration_utils"
+_REMOTE_TRACKIO = ("space_id", "server_url", "dataset_id", "bucket_id", "webhook_url")
+# What the program says in code overrides the variables, so these arguments are overridden in turn.
+_TRACKER_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "wandb:init": {"mode": "disabled"},
+    "swanlab:init": {"mode": "disabled"},
+    "trackio:init": dict.fromkeys(_REMOTE_TRACKIO),
+    "comet_ml:start": {"online": False},
+    "neptune:init_run": {"mode": "debug"},
+    "neptune_scale:Run.__init__": {"mode": "disabled"},
+}
+_TRACKER_LOGINS = ("wandb:login", "swanlab:login", "comet_ml:login")
 
 
 class Services:
@@ -36,20 +50,8 @@ class Services:
         self._scratch, self._note = scratch, note
 
     def install(self, patches: Patches) -> None:
-        # For programs that call a tracker themselves.
-        patches.environ(
-            {
-                "HF_HUB_DISABLE_TELEMETRY": "1",
-                "WANDB_MODE": "disabled",
-                "COMET_MODE": "DISABLED",
-                "COMET_START_ONLINE": "0",
-                "CLEARML_OFFLINE_MODE": "1",
-                "NEPTUNE_MODE": "debug",
-                "SWANLAB_MODE": "disabled",
-                "MLFLOW_TRACKING_URI": (self._scratch / "mlruns").as_uri(),
-                "TRACKIO_DIR": str(self._scratch / "trackio"),
-            }
-        )
+        self._switch_trackers_off(patches)
+        patches.environ({"HF_HUB_DISABLE_TELEMETRY": "1"})
 
         def silence_trainer(module: Any) -> None:
             patches.around(module.Trainer, "__init__", self._build_trainer)
@@ -63,13 +65,7 @@ class Services:
 
         def silence_login(module: Any) -> None:
             for name in ("login", "notebook_login", "interpreter_login"):
-                patches.around(module, name, log_in_for_now)
-
-        def silence_push(module: str, owner: str) -> None:
-            patches.when_imported(
-                module,
-                lambda found: patches.around(getattr(found, owner), "push_to_hub", self._no_push),
-            )
+                patches.everywhere(module, name, log_in_for_now)
 
         patches.when_imported(
             "huggingface_hub.constants",
@@ -79,18 +75,37 @@ class Services:
             "huggingface_hub.hf_api", functools.partial(self._silence_hub, patches)
         )
         patches.when_imported("transformers.trainer", silence_trainer)
-        patches.when_imported("wandb", lambda module: patches.around(module, "init", _wandb_off))
-        patches.when_imported(
-            "wandb", lambda module: patches.around(module, "login", self._no_login)
-        )
         patches.when_imported("huggingface_hub._login", silence_login)
         for module, owner in _PUSHERS:
-            silence_push(module, owner)
+            patches.at(f"{module}:{owner}.push_to_hub", self._no_push, optional="Iterable" in owner)
+
+    def _switch_trackers_off(self, patches: Patches) -> None:
+        runs = (self._scratch / "mlruns").as_uri()
+        patches.environ(
+            {
+                "WANDB_MODE": "disabled",
+                "COMET_AUTO_LOG_DISABLE": "1",
+                "CLEARML_OFFLINE_MODE": "1",
+                "NEPTUNE_MODE": "debug",
+                "SWANLAB_MODE": "disabled",
+                "MLFLOW_TRACKING_URI": runs,
+                "MLFLOW_ALLOW_FILE_STORE": "true",
+                "MLFLOW_DISABLE_TELEMETRY": "true",
+                "TRACKIO_DIR": str(self._scratch / "trackio"),
+            }
+        )
+        patches.environ({f"TRACKIO_{name.upper()}": None for name in _REMOTE_TRACKIO})
+        overrides = _TRACKER_ARGUMENTS | {"mlflow:set_tracking_uri": {"uri": runs}}
+        for place, arguments in overrides.items():
+            patches.at(place, functools.partial(_with_arguments, arguments), optional=True)
+        for place in _TRACKER_LOGINS:
+            patches.at(place, self._no_login, optional=True)
 
     def _silence_hub(self, patches: Patches, module: Any) -> None:
         def pretend(_original: Any, _api: Any, /, *args: Any, **kwargs: Any) -> Any:
             self._no_push()
-            repo = str(kwargs.get("repo_id", args[0] if args else "repo"))
+            repo = str(kwargs.get("repo_id", args[0] if args else ""))
+            repo = repo if re.fullmatch(r"([\w.-]+/)?[\w.-]+", repo) else "repo"
             result = module.RepoUrl(f"{module.api.endpoint}/{'' if '/' in repo else 'user/'}{repo}")
             if not kwargs.get("run_as_future"):
                 return result
@@ -98,12 +113,14 @@ class Services:
             future.set_result(result)
             return future
 
-        for name in _HUB_WRITES:
+        methods = (name for name, found in vars(module.HfApi).items() if inspect.isfunction(found))
+        writes = {name for name in methods if name[0] != "_" and not _HUB_READS.search(name)}
+        for name in writes:
             patches.around(module.HfApi, name, pretend)
         # `from huggingface_hub import create_repo` has bound the old method for good.
         for other in list(sys.modules.values()):
             names = getattr(other, "__dict__", {})
-            for name in names.keys() & _HUB_WRITES:
+            for name in writes.intersection(names):
                 if isinstance(names[name], MethodType) and names[name].__self__ is module.api:
                     patches.set(other, name, getattr(module.api, name))
 
@@ -133,5 +150,16 @@ class Services:
             original(handler, callback)
 
 
-def _wandb_off(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **{**kwargs, "mode": "disabled"})
+def _with_arguments(
+    overrides: dict[str, Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call a function with these of its arguments overridden, as far as this release has them."""
+    signature = inspect.signature(original)
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    given = list(args)
+    for name, value in overrides.items():
+        if name in (positional := list(signature.parameters)[: len(args)]):
+            given[positional.index(name)] = value
+        elif takes_any or name in signature.parameters:
+            kwargs[name] = value
+    return original(*given, **kwargs)

@@ -43,26 +43,14 @@ class Substitutes:
         """What the launch line asks for."""
 
     def install(self, patches: Patches) -> None:
-        def on_models(module: Any) -> None:
-            patches.around(module.PreTrainedModel, "from_pretrained", self._load)
-            patches.around(module.PreTrainedModel, "_from_config", self._load)
-            patches.around(module.PreTrainedModel, "__init__", self._load)
-
-        patches.when_imported("transformers.modeling_utils", on_models)
-        patches.when_imported(
-            "transformers.training_args",
-            lambda module: patches.around(
-                module.TrainingArguments, "__post_init__", self._arguments
-            ),
-        )
-        patches.when_imported(
-            "transformers.trainer",
-            lambda module: patches.around(module.Trainer, "__init__", self._trainer),
-        )
-        # On some CPUs it repacks 4-bit weights at the first evaluation, and they train no more.
+        for name in ("from_pretrained", "_from_config", "__init__"):
+            patches.at(f"transformers.modeling_utils:PreTrainedModel.{name}", self._load)
+        patches.at("transformers.training_args:TrainingArguments.__post_init__", self._arguments)
+        patches.at("transformers.trainer:Trainer.__init__", self._trainer)
+        # On some CPUs, some releases repack 4-bit weights at the first evaluation, for good.
         patches.when_imported(
             "bitsandbytes.nn.modules",
-            lambda module: patches.around(module, "has_avx512bf16", lambda _: False),
+            lambda module: patches.around(module, "has_avx512bf16", lambda _: False, optional=True),
         )
 
     def _replace(self, name: str, value: Any, instead: str = "is turned off") -> None:

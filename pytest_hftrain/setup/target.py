@@ -45,7 +45,6 @@ def build_trainer(target: str | Callable[[], Any], cwd: Path, sandbox: Sandbox) 
             if held
             else "end the function with `return trainer`, and leave trainer.train() to its caller",
         )
-    sandbox.files.redirect_output(trainer.args)
     return trainer
 
 

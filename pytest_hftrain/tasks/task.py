@@ -44,6 +44,10 @@ class Task:
     """Whether it looks one place behind instead, which no sound loss does."""
 
     @property
+    def is_known(self) -> bool:
+        return type(self) is not Task
+
+    @property
     def target_columns(self) -> tuple[str, ...]:
         return (self.targets,) if self.targets else ()
 

@@ -288,7 +288,7 @@ def causal_model_with_the_default_masking():
     return kit.language_model(rows, collator=tf.DataCollatorForLanguageModeling(kit.tokenizer()))
 
 
-@sound("collator_preserves_rows", "loss_has_grad_fn")
+@sound("collator_preserves_rows", "loss_has_grad_fn", task_is_known=False)
 def candidates_flattened_for_ranking():
     def collate(rows):
         texts = [f"{row['text']} {mood}" for row in rows for mood in (row["mood"], "item")]

@@ -330,7 +330,7 @@ def input_embeddings_train_but_not_the_output_layer():
     return gradients.with_new_tokens(modules_to_save=["embed_tokens"])
 
 
-@sound("overfits_one_batch", "evaluation_runs")
+@sound("overfits_one_batch", "evaluation_runs", task_is_known=False)
 def ordinal_head():
     def ordinal(logits, labels):
         return F.binary_cross_entropy_with_logits(
@@ -371,7 +371,7 @@ def divergence_of_log_probabilities():
     return diverging(F.log_softmax)
 
 
-@sound("loss_has_grad_fn")
+@sound("loss_has_grad_fn", task_is_known=False)
 def mean_and_variance_for_one_quantity():
     def formula(logits, labels):
         return F.gaussian_nll_loss(logits[:, 0], labels, F.softplus(logits[:, 1]))

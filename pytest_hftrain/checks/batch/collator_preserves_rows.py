@@ -3,7 +3,7 @@ from __future__ import annotations
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import collator_name
-from pytest_hftrain.core.finding import Finding, Quote, Raised, failed, passed, skipped
+from pytest_hftrain.core.finding import Finding, Quote, Raised, failed, passed, unexamined
 from pytest_hftrain.core.words import among, counted, listed
 from pytest_hftrain.setup.bench import Bench
 
@@ -64,7 +64,7 @@ def collator_preserves_rows(bench: Bench) -> Finding:
     task, drawn = probes.trace.task(bench), probes.fixed.random_columns(bench, train)
     is_masking = task.predicts_tokens and task.per_token and not task.writes_text
     if not is_masking and drawn >= {task.tokens, task.targets} - {""}:
-        return skipped(
+        return unexamined(
             f"The rows' {listed(sorted(drawn))} come out at random, so no two can be compared."
         )
     return passed("Rows are the same in a batch as alone.", evidence)

@@ -6,7 +6,7 @@ from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, Raised, failed, passed, warned
-from pytest_hftrain.core.words import counted
+from pytest_hftrain.core.words import counted, percent
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
@@ -73,8 +73,8 @@ def _sorted(bench: Bench, split: Split, numbers: Any) -> Finding | None:
         (
             {
                 "train": (
-                    f"{found.same:.0%} of {found.compared:,} rows have the same class as the row"
-                    f" one step later; shuffled, {found.by_chance:.0%} would"
+                    f"{percent(found.same)} of {found.compared:,} rows have the same class as the"
+                    f" row one step later; shuffled, {percent(found.by_chance)} would"
                 )
             }
             if not starts_with_one

@@ -7,7 +7,7 @@ from pytest_hftrain.checks import RANGES, check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.setup.bench import Bench, partly
 
 if TYPE_CHECKING:
     from pytest_hftrain.probes.collation import Search
@@ -72,7 +72,8 @@ def _attended(bench: Bench, split: Split, search: Search[Misuse]) -> Finding | N
     if not (found := search.trouble):
         return None
     task = probes.trace.task(bench)
-    effect = probes.independence.padding_effect(bench, split, tuple(search.rows), found.index)
+    rows = tuple(search.rows)
+    effect = partly(probes.independence.padding_effect, bench, split, rows, found.index)
     takes_mask = any("mask" in name for name in probes.inputs.signature(bench).named)
     # Where no effect can be measured, or rounding would hide a small one, the layout decides.
     in_sight = takes_mask and (found.on_the_left or not (task.writes_text and task.per_token))

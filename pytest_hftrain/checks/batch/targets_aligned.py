@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, RANGES, check
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined, warned
+from pytest_hftrain.core.words import percent
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ def _next_token(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | Non
     task = probes.trace.task(bench)
     found, in_loss = probes.alignment.label_offset(rows), -1 if task.looks_back else task.shift
     if found is None:
-        return skipped("The labels are not as long as the ids.")
+        return unexamined("The labels are not as long as the ids.")
     evidence = probes.quoting.quote(bench, split, found.row)
     mask = getattr(probes.text.tokenizer(bench), "mask_token_id", None)
     if found.share < 0.5 and mask is not None and any(mask in tokens.ids for tokens in rows):
@@ -109,13 +110,14 @@ def _masked(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | None:
     targets = [target for tokens in rows for target in tokens.targets.tolist()]
     if (share := targets.count(mask) / len(targets)) > 0.5:
         return failed(
-            f"{share:.0%} of the labels are the mask token itself, so the model learns to copy it.",
+            f"{percent(share)} of the labels are the mask token itself, so the model learns to copy"
+            " it.",
             probes.quoting.quote(bench, split, found.row),
             fix="clone the input_ids for the labels before the mask token is written into them",
         )
     return failed(
-        f"Nothing is masked: {found.share:.0%} of the labels equal the input token, which the model"
-        " can see, so it learns to copy.",
+        f"Nothing is masked: {percent(found.share)} of the labels equal the input token, which the"
+        " model can see, so it learns to copy.",
         probes.quoting.quote(bench, split, found.row),
         fix=(
             "DataCollatorForLanguageModeling(tokenizer, mlm=True), which hides tokens behind the"

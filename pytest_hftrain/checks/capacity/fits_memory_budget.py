@@ -8,9 +8,10 @@ from pytest_hftrain.core.finding import (
     Finding,
     failed,
     passed,
-    skipped,
+    unexamined,
 )
 from pytest_hftrain.core.words import binary_size, counted, listed
+from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def fits_memory_budget(bench: Bench) -> Finding:
     shorter rows and an 8-bit optimizer are forecast in turn. A sharded setup skips.
     """
     if sharding := probes.forecast.sharding(bench):
-        return skipped(f"The model is sharded by {sharding}, and that layout is not forecast.")
+        return unexamined(f"The model is sharded by {sharding}, and that layout is not forecast.")
     found = probes.forecast.forecast(bench)
     peaks = {name: sum(parts.values()) for name, parts in found.facts.parts.items()}
     split = max(peaks, key=lambda name: peaks[name])
@@ -53,7 +54,7 @@ def fits_memory_budget(bench: Bench) -> Finding:
     if savers := [
         name for name in _SAVERS if name in configured or getattr(bench.trainer.args, name, None)
     ]:
-        return skipped(
+        return unexamined(
             f"Without {listed(savers)} the peak is {binary_size(peaks[split])}; what that saves"
             " cannot be forecast here."
         )
@@ -109,7 +110,7 @@ def _fix(bench: Bench, found: Forecast, split: str) -> str:
     batch = f"per_device_train_batch_size={change.rows}, gradient_accumulation_steps={steps}"
     parts = {
         batch if split == "train" else f"per_device_eval_batch_size={change.rows}": change.rows,
-        "gradient_checkpointing=True": change.checkpointing,
+        f"{internals.checkpointing_argument(bench.trainer.args)}=True": change.checkpointing,
         f"max_length={change.length}": change.length,
         'optim="adamw_8bit"': change.small_optimizer,
     }

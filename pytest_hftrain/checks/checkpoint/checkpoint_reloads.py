@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
 from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench
@@ -11,6 +11,7 @@ from pytest_hftrain.setup.bench import Bench
 @check(
     needs=["checkpoint_saves"],
     explained_by=["adapter_wired", "weights_loaded", "gradients_reach_params", "weights_update"],
+    core=True,
 )
 def checkpoint_reloads(bench: Bench) -> Finding:
     """Loaded as a user would, and with its adapter merged, a save gives the trained outputs.
@@ -48,7 +49,7 @@ def checkpoint_reloads(bench: Bench) -> Finding:
         fix = "upgrade transformers: this release does not read back all that it wrote"
     if found.raised:
         if is_own:
-            return skipped(
+            return unexamined(
                 "The trainer saves in a way of its own, which the usual loaders do not read."
             )
         return failed(
@@ -56,11 +57,13 @@ def checkpoint_reloads(bench: Bench) -> Finding:
             fix=fix,
             raised=found.raised,
         )
-    tolerance = max(found.rounding, 1e-4)
-    if found.lost or (found.change or 0) > tolerance:
+    effect, merged = found.effect, found.merged_effect
+    if found.lost or (effect and effect.is_real):
         evidence = {"not restored": listed(found.lost, 3)} if found.lost else {}
         evidence |= {"newly initialized": listed(found.random, 3)} if found.random else {}
-        evidence |= {"outputs": f"differ by {found.change:.2%}"} if found.change else {}
+        evidence |= (
+            {"outputs": f"differ by {effect.change:.2%}"} if effect and effect.change else {}
+        )
         what = (
             f"loses {counted(len(found.lost), 'trained weight')}"
             if found.lost
@@ -72,10 +75,10 @@ def checkpoint_reloads(bench: Bench) -> Finding:
             fix=fix,
             mild=is_own or found.is_libraries_doing,
         )
-    if (found.merged_change or 0) > max(tolerance, 2e-4):
+    if merged and merged.is_real:
         return failed(
             "With its adapter merged, the model's outputs differ from the trained ones by"
-            f" {found.merged_change:.2%}.",
+            f" {merged.change:.2%}.",
             fix=(
                 "an adapter on tied weights is merged into both: untie the embeddings and the"
                 " output layer, or adapt neither"
@@ -90,8 +93,8 @@ def checkpoint_reloads(bench: Bench) -> Finding:
             fix="after training, load trainer.state.best_model_checkpoint with from_pretrained",
             mild=True,
         )
-    compared = "weights" if found.change is None else "weights and outputs"
+    compared = "weights" if effect is None else "weights and outputs"
     return passed(
         f"{found.way} gives the trained {compared}"
-        + (", also with the adapter merged." if found.merged_change is not None else ".")
+        + (", also with the adapter merged." if merged else ".")
     )

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
-from pytest_hftrain.core.finding import Finding, Raised, failed, passed, skipped
+from pytest_hftrain.core.finding import Finding, Raised, failed, passed, unexamined
 from pytest_hftrain.core.words import counted, listed, size
 from pytest_hftrain.setup.bench import Bench
 
@@ -28,7 +28,7 @@ def checkpoint_saves(bench: Bench) -> Finding:
         return _raised(saved, raised)
     if saved.folder is None:
         run.require_reached("its first save")
-        return skipped("The run was stopped before it saved.")
+        return unexamined("The run was stopped before it saved.")
     if bench.sandbox.stand_ins.were_made:
         return passed("The stand-in is saved; the size of a real checkpoint is not known.")
     total = saved.byte_count * saved.kept

@@ -4,8 +4,8 @@ import dataclasses
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
-from pytest_hftrain.core.finding import Finding, Outcome, failed, passed, skipped
-from pytest_hftrain.core.words import counted, listed
+from pytest_hftrain.core.finding import Finding, Outcome, failed, passed, skipped, unexamined
+from pytest_hftrain.core.words import counted, listed, percent
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench
 
@@ -41,7 +41,9 @@ def resume_matches(bench: Bench) -> Finding:
         run.require_reached("its first save")
         return skipped("The run saves no checkpoint to resume from.")
     if run.steps <= run.saved.step:
-        return skipped(f"The run has {counted(run.steps, 'step')}, so none follows the checkpoint.")
+        return unexamined(
+            f"The run has {counted(run.steps, 'step')}, so none follows the checkpoint."
+        )
     found = probes.resuming.resumed(bench)
     if found.raised:
         is_libraries = not internals.READS_ITS_OWN_FILES.isdisjoint(found.raised.functions)
@@ -69,19 +71,23 @@ def resume_matches(bench: Bench) -> Finding:
         )
         # Nothing in the setup is at fault, and it matters only to a run that resumes.
         resumes = bench.trainer.args.resume_from_checkpoint
-        return finding if resumes else dataclasses.replace(finding, outcome=Outcome.SKIPPED)
+        return (
+            finding
+            if resumes
+            else dataclasses.replace(finding, outcome=Outcome.SKIPPED, is_gap=True)
+        )
     if found.loss_gap <= _LOSS_GAP and found.weight_gap <= _WEIGHT_GAP:
         return passed(
             f"Resumed at step {run.saved.step}, the next"
             f" {counted(run.steps - run.saved.step, 'step')} are the same."
         )
     if found.recast and not found.forgotten:
-        return skipped(
+        return unexamined(
             f"The libraries load the {found.recast[0]} weights back as {found.recast[1]}, so a"
             " resumed run rounds otherwise."
         )
     if found.rebuilds_layers and not found.forgotten:
-        return skipped(
+        return unexamined(
             "The model builds new layers at its first step, so a resumed run draws other random"
             " numbers."
         )
@@ -90,7 +96,7 @@ def resume_matches(bench: Bench) -> Finding:
         found.loss_gap <= max(5 * noise.loss_gap, _LOSS_GAP)
         and found.weight_gap <= max(5 * noise.weight_gap, _WEIGHT_GAP)
     ):
-        return skipped(
+        return unexamined(
             "Two unbroken runs differ about as much as a resumed one does, so they cannot be"
             " compared."
         )
@@ -98,7 +104,7 @@ def resume_matches(bench: Bench) -> Finding:
         title: listed(f"{loss:.5g}" for loss in losses)
         for title, losses in zip(("unbroken losses", "resumed losses"), found.losses, strict=True)
     }
-    evidence |= {"weights": f"differ by {found.weight_gap:.0%} of their change since the save"}
+    evidence |= {"weights": f"differ by {percent(found.weight_gap)} of their change since the save"}
     forgotten = [
         f"{path} was {was:g} and is {now:g}" for path, (was, now) in found.forgotten.items()
     ]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
-from pytest_hftrain.core.finding import CannotJudge, Finding, failed, passed, skipped
+from pytest_hftrain.core.finding import CannotJudge, Finding, failed, passed, unexamined
 from pytest_hftrain.core.words import listed, nearest
 from pytest_hftrain.setup.bench import Bench
 
@@ -39,7 +39,7 @@ def inputs_reach_model(bench: Bench) -> Finding:
     if finding := _diagnose(bench, splits[0], traced) or _lacking_in_evaluation(bench, traced):
         return finding
     if traced.received is None:
-        return skipped(
+        return unexamined(
             "The step does not call the model with the batch, so nothing was seen to reach it."
         )
     return passed(

@@ -6,7 +6,7 @@ from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
-from pytest_hftrain.core.words import counted, listed
+from pytest_hftrain.core.words import counted, listed, percent
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def _unseen(bench: Bench, trained: Mapping[int, int], split: Split) -> Finding |
     fix = "shuffle before splitting, or split with stratify_by_column"
     if share > 0.05:
         return failed(
-            f"{share:.0%} of the {split.name} rows have a class that never occurs in training:"
+            f"{percent(share)} of the {split.name} rows have a class that never occurs in training:"
             f" {listed(unseen)}.",
             fix=fix,
             mild=share < 0.5 or sum(counts.values()) < 10,

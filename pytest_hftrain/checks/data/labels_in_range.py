@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _SEEN_AS = f'{DEVICE_ASSERT}, "CUBLAS_STATUS_ALLOC_FAILED", "Target is out of bounds"'
 
 
-@check(needs=FED, explained_by=["ids_below_vocab"])
+@check(needs=FED, explained_by=["ids_below_vocab"], core=True)
 def labels_in_range(bench: Bench) -> Finding:
     """Classes, tokens and spans fit the head, or are the ignore index.
 

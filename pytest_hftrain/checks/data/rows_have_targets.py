@@ -6,6 +6,7 @@ from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import covered, worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.words import percent
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def _empty(bench: Bench, hits: Hits) -> Finding | None:
     evidence = {hits.split.name: str(hits)} | probes.quoting.quote(bench, hits.split, hits.rows[0])
     cut = probes.encoding.truncation(bench, hits.split) if task.tokens else None
     headline = (
-        f"In {hits.share:.0%} of the {hits.split.name} rows every label is masked with"
+        f"In {percent(hits.share)} of the {hits.split.name} rows every label is masked with"
         f" {task.ignore}, so they have no supervised token."
     )
     fix = (
@@ -70,8 +71,8 @@ def _empty(bench: Bench, hits: Hits) -> Finding | None:
         )
     if is_span:
         headline = (
-            f"In {hits.share:.0%} of the {hits.split.name} rows the answer span is token 0, which"
-            " means no answer."
+            f"In {percent(hits.share)} of the {hits.split.name} rows the answer span is token 0,"
+            " which means no answer."
         )
         fix = "look at the step from characters to token positions, and at max_length"
     elif cut and hits.rows[0] in cut.rows:
@@ -95,8 +96,8 @@ def _alike(bench: Bench, hits: Hits) -> Finding:
     cut = probes.encoding.truncation(bench, hits.split)
     is_cut = cut and hits.rows[0] in cut.rows
     return failed(
-        f"In {hits.share:.0%} of the {hits.split.name} pairs, chosen and rejected are identical, so"
-        " they teach nothing.",
+        f"In {percent(hits.share)} of the {hits.split.name} pairs, chosen and rejected are"
+        " identical, so they teach nothing.",
         {hits.split.name: str(hits)} | probes.quoting.quote(bench, hits.split, hits.rows[0]),
         fix=(
             "truncation cuts off what tells them apart: raise max_length"

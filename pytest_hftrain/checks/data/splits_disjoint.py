@@ -6,7 +6,7 @@ from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
-from pytest_hftrain.core.words import among, counted
+from pytest_hftrain.core.words import among, counted, percent
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
@@ -51,8 +51,8 @@ def _leak(bench: Bench, split: Split, found: Overlap, has_clean_one: bool) -> Fi
         "the first is": f"train row {found.twin}",
     }
     return failed(
-        f"{found.share:.0%} of the {split.name} rows are also in the training data, so its metrics"
-        " are inflated by the leak.",
+        f"{percent(found.share)} of the {split.name} rows are also in the training data, so its"
+        " metrics are inflated by the leak.",
         evidence | probes.quoting.quote(bench, split, found.rows[0]),
         fix="remove duplicates, split, and only then oversample; train on the training part alone",
         mild=found.share < 0.1 or has_clean_one or (found.count < 3 and found.share < 1),
@@ -75,9 +75,9 @@ def _conflicting(bench: Bench, train: Split, found: Conflicts) -> Finding | None
             "Every training row has the identical input."
             if all_alike
             else (
-                f"{found.count / found.examined:.0%} of the training rows have an input that is"
-                " identical to one with another label, so no model can be right on more than"
-                f" {found.best_accuracy:.0%}."
+                f"{percent(found.count / found.examined)} of the training rows have an input that"
+                " is identical to one with another label, so no model can be right on more than"
+                f" {percent(found.best_accuracy)}."
             )
         ),
         evidence | probes.quoting.quote(bench, train, first),

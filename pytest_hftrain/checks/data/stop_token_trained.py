@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, RANGES, check
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped
-from pytest_hftrain.core.words import counted
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
+from pytest_hftrain.core.words import counted, percent
+from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
@@ -37,7 +38,9 @@ def stop_token_trained(bench: Bench) -> Finding:
     if not task.writes_text:
         return skipped(f"The model does not learn to write text in {task.name}.")
     if not (stops := probes.text.stop_ids(bench)):
-        return skipped("No stop token is known: pass the tokenizer as processing_class.")
+        return unexamined(
+            f"No stop token is known: pass {internals.processor_argument()}=tokenizer."
+        )
     split = probes.splits.train_split(bench)
     rows = [tokens for tokens in probes.sequences.sampled(bench, split) if tokens.supervised.any()]
     if not rows:
@@ -48,7 +51,9 @@ def stop_token_trained(bench: Bench) -> Finding:
     if share >= 0.5 or (blocks and share > 0):
         evidence = {"train": split.coverage(len({tokens.row for tokens in rows}))}
         return passed(
-            f"The stop token {stop} is a target in {share:.0%} of the rows.", evidence, share=share
+            f"The stop token {stop} is a target in {percent(share)} of the rows.",
+            evidence,
+            share=share,
         )
     evidence = {
         "train": (
@@ -93,7 +98,7 @@ def _masked(
 ) -> Finding:
     stop = probes.text.token_name(bench, stops[0])
     pad = getattr(probes.text.tokenizer(bench), "pad_token_id", None)
-    if pad in stops and not probes.sequences.masked_before_collator(bench, tokens):
+    if pad in stops and probes.sequences.collator_masks(bench, tokens, pad):
         return failed(
             f"The pad token is also the EOS token {stop}, and every pad id is masked out of the"
             f" labels, {_NEVER}.",

@@ -6,7 +6,7 @@ from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, RANGES, check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
-from pytest_hftrain.core.words import among, counted
+from pytest_hftrain.core.words import among, counted, percent
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def text_survives_encoding(bench: Bench) -> Finding:
     findings = [_truncated(bench, split), _unknown(bench, split), _doubled(bench, split)]
     cut = probes.encoding.truncation(bench, split)
     cuts = (
-        f"{cut.share:.1%} of the rows are cut at {cut.limit:,} tokens"
+        f"{percent(cut.share)} of the rows are cut at {cut.limit:,} tokens"
         if cut
         else "No row was seen to be cut"
     )
@@ -76,7 +76,7 @@ def _truncated(bench: Bench, split: Split) -> Finding | None:
     limit = cut.limit if cut else getattr(bench.trainer.args, "max_length", None)
     if share > 0.02:
         return failed(
-            f"Truncation to {limit} tokens cuts off or drops the answer in {share:.0%} of the"
+            f"Truncation to {limit} tokens cuts off or drops the answer in {percent(share)} of the"
             " rows.",
             evidence,
             fix=(
@@ -88,8 +88,8 @@ def _truncated(bench: Bench, split: Split) -> Finding | None:
         )
     if cut and cut.share > 0.5:
         return warned(
-            f"{cut.share:.0%} of the rows are truncated to {cut.limit} tokens, and the model never"
-            " sees the rest.",
+            f"{percent(cut.share)} of the rows are truncated to {cut.limit} tokens, and the model"
+            " never sees the rest.",
             evidence,
             fix="raise max_length, unless the start of each text is enough",
             truncated=cut.share,
@@ -107,8 +107,8 @@ def _unknown(bench: Bench, split: Split) -> Finding | None:
     token = probes.text.token_name(bench, probes.text.tokenizer(bench).unk_token_id)
     in_most_targets = found.in_targets and len(found.rows) > found.examined / 2
     return failed(
-        f"{found.token_share:.0%} of the {'target' if found.in_targets else 'input'} tokens are the"
-        f" unknown token {token}: the tokenizer cannot spell this text.",
+        f"{percent(found.token_share)} of the {'target' if found.in_targets else 'input'} tokens"
+        f" are the unknown token {token}: the tokenizer cannot spell this text.",
         {"train": among(found.rows, found.examined)}
         | probes.quoting.quote(bench, split, found.rows[0]),
         fix=(

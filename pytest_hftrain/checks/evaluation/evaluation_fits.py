@@ -3,8 +3,8 @@ from __future__ import annotations
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import worst
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped
-from pytest_hftrain.core.words import among, size
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
+from pytest_hftrain.core.words import among, percent, size
 from pytest_hftrain.setup.bench import Bench
 
 # Joining the batches takes twice as much for a moment.
@@ -24,17 +24,15 @@ def evaluation_fits(bench: Bench) -> Finding:
     run = probes.rehearsal.rehearse(bench)
     if run.evaluation is None or run.evaluation.metrics is None:
         run.require_reached("its first evaluation")
-        return skipped("The evaluation could not be run on a few rows.")
+        return unexamined("The evaluation could not be run on a few rows.")
     hoards = probes.gathering.hoards(bench)
+    scores = "logits[0]" if hoards and hoards[0].is_tuple else "logits"
     findings = [
         failed(
             "Evaluation keeps all the model's outputs for compute_metrics,"
             f" {size(hoard.byte_count)} for {hoard.split.name}, and runs out of memory as it goes.",
             {"logits": " x ".join(f"{count:,}" for count in hoard.shape)},
-            fix=(
-                "pass preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1), or"
-                " set batch_eval_metrics"
-            ),
+            fix=f"pass preprocess_logits_for_metrics=lambda logits, labels: {scores}.argmax(-1)",
             seen_as='"CUDA out of memory" during evaluation',
             mild=hoard.byte_count < _TOO_MUCH,
             bytes=hoard.byte_count,
@@ -45,17 +43,21 @@ def evaluation_fits(bench: Bench) -> Finding:
     findings += [
         failed(
             f"Generation stops at {found.tokens} tokens, {found.setting}, and"
-            f" {len(found.longer) / found.examined:.0%} of the references are longer: predictions"
-            " are truncated, and the metrics too low.",
+            f" {percent(len(found.longer) / found.examined)} of the references are longer:"
+            " predictions are truncated, and the metrics too low.",
             {found.split.name: among(found.longer, found.examined)},
-            fix=f"Seq2SeqTrainingArguments(generation_max_length={found.longest + 1})",
+            fix=(
+                f"model.generation_config.max_new_tokens = {found.longest}"
+                if "max_new_tokens" in found.setting  # it overrides every max_length
+                else f"Seq2SeqTrainingArguments(generation_max_length={found.longest + 1})"
+            ),
             mild=len(found.longer) < 0.3 * found.examined,
         )
         for found in probes.gathering.allowances(bench)
         if len(found.longer) > 0.1 * found.examined
     ]
     if bench.trainer.args.batch_eval_metrics:
-        return worst(findings) or skipped(
+        return worst(findings) or unexamined(
             "Under batch_eval_metrics, compute_metrics decides what is kept."
         )
     if not bench.trainer.compute_metrics:

@@ -5,9 +5,9 @@ import dataclasses
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import worst
-from pytest_hftrain.core.finding import Finding, failed, passed, place, skipped, warned
+from pytest_hftrain.core.finding import Finding, failed, passed, place, unexamined, warned
 from pytest_hftrain.core.words import listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.setup.bench import Bench, partly
 
 
 @check(needs=["loss_has_grad_fn"], explained_by=["evaluation_runs"])
@@ -20,11 +20,11 @@ def evaluation_repeatable(bench: Bench) -> Finding:
     architecture, such as a masked autoencoder's, is none.
     """
     run = probes.rehearsal.rehearse(bench)
-    repeat = probes.repeats.repeat(bench) if run.updates else None
+    repeat = partly(probes.repeats.repeat, bench) if run.updates else None
     findings = [_mode(run.calls.dropping), _stateful_metrics(bench), _random_rows(bench)]
     is_dropout = repeat is not None and "dropout" in repeat.operation
     if repeat and repeat.is_architecture and not (is_dropout or repeat.in_training_mode):
-        return worst(findings) or skipped(
+        return worst(findings) or unexamined(
             f"The architecture itself calls {repeat.operation} in evaluation, so no two are equal."
         )
     if repeat and repeat.change:
@@ -67,7 +67,7 @@ def evaluation_repeatable(bench: Bench) -> Finding:
     return (
         passed("One batch gives the same twice.")
         if repeat
-        else skipped("The prediction step gives nothing that could be compared.")
+        else unexamined("The prediction step gives nothing that could be compared.")
     )
 
 
@@ -85,7 +85,7 @@ def _mode(dropping: dict[int, bool]) -> Finding | None:
 
 
 def _stateful_metrics(bench: Bench) -> Finding | None:
-    if not (changed := probes.metrics.remembered(bench)):
+    if not (changed := partly(probes.metrics.remembered, bench)):
         return None
     return failed(
         f"compute_metrics gives another {listed(changed)} for the same predictions after an"

@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
-from pytest_hftrain.core.finding import Finding, Outcome, Raised, failed, passed, skipped
+from pytest_hftrain.core.finding import (
+    Finding,
+    Outcome,
+    Raised,
+    failed,
+    passed,
+    skipped,
+    unexamined,
+)
 from pytest_hftrain.core.words import counted, listed, nearest
 from pytest_hftrain.setup.bench import Bench
 
@@ -37,6 +45,7 @@ _REPAIRS = {
 @check(
     needs=["loss_has_grad_fn"],
     explained_by=["values_sane", "columns_aligned", "rows_have_targets", "weights_update"],
+    core=True,
 )
 def evaluation_runs(bench: Bench) -> Finding:
     """Evaluation runs over batches of unequal length, and gives a loss or the metrics.
@@ -51,7 +60,7 @@ def evaluation_runs(bench: Bench) -> Finding:
         return dropped
     run = probes.rehearsal.rehearse(bench)
     if run.evaluation_needs_all_rows:
-        return skipped(
+        return unexamined(
             "The evaluation counts on having every row, and the set is too large to run whole."
         )
     seen = run.evaluation
@@ -60,7 +69,7 @@ def evaluation_runs(bench: Bench) -> Finding:
         return _raised(bench, seen, raised)
     if seen.metrics is None:
         run.require_reached("its first evaluation")
-        return skipped("The run was stopped before its first evaluation.")
+        return unexamined("The run was stopped before its first evaluation.")
     results = {k: v for k, v in seen.metrics.items() if not k.endswith(_TIMINGS)}
     if not results or (bench.trainer.compute_metrics and not seen.calls):
         return _without_results(bench, bool(results))

@@ -6,19 +6,13 @@ from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped
-from pytest_hftrain.core.words import listed
+from pytest_hftrain.checks.evaluation import metric_names
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
+from pytest_hftrain.core.words import listed, percent
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
     from pytest_hftrain.probes.metrics import Trial
-
-# A name only says what to expect of a metric. What it does is measured.
-_FULL_MARKS = re.compile(r"(^|[_/ -])(acc|accuracy|exact|em)($|[_/ -](?!std|var|gap|ci|err))", re.I)
-_HIGHER = re.compile(
-    r"(^|[_/ -])(acc|accuracy|exact|f1|precision|recall)($|[_/ -](?!std|var|gap|ci|err))", re.I
-)
-_ZERO = re.compile(r"(^|[_/ -])(r?mse|mae|wer|cer)$", re.I)
 
 
 @check(needs=["evaluation_runs"], explained_by=[*DATA, "evaluation_repeatable"])
@@ -26,9 +20,10 @@ def metrics_reward_targets(bench: Bench) -> Finding:
     """Perfect predictions score best, and the watched metric points the right way.
 
     `compute_metrics` is given perfect predictions and wrong ones, in the form that the evaluation
-    gathered. An accuracy must be full and an error zero for the first. `greater_is_better` must
-    agree with what the watched metric really does, or the run ends by loading its worst checkpoint.
-    A probability threshold must not be applied to logits.
+    gathered. Each metric whose name gives its direction must rank the first above the second; the
+    others are listed as not judged. An accuracy must be full and an error zero for the first.
+    `greater_is_better` must agree with what the watched metric really does, or the run ends by
+    loading its worst checkpoint. A probability threshold must not be applied to logits.
     """
     if not probes.evaluation.evaluation_splits(bench):
         return skipped("The trainer has no eval_dataset.")
@@ -40,19 +35,45 @@ def metrics_reward_targets(bench: Bench) -> Finding:
         assert findings[0]
         return findings[0]
     if trials:
-        best = trials[findings.index(None)].perfect
-        return passed(
-            f"Perfect predictions score {listed((f'{k} {v:.3g}' for k, v in best.items()), 6)}.",
-            perfect=best,
+        return _ranked(bench, trials[findings.index(None)])
+    if bench.trainer.compute_metrics is not None:
+        return unexamined(
+            "Perfect predictions cannot be made in the form that compute_metrics takes."
         )
     if (bench.trainer.args.metric_for_best_model or "").endswith("loss"):
         return passed("The best checkpoint is the one with the lowest loss.")
-    has_metrics = bench.trainer.compute_metrics is not None
-    return skipped(
-        "Perfect predictions cannot be made in the form that compute_metrics takes."
-        if has_metrics
-        else "The trainer has no compute_metrics."
+    return skipped("The trainer has no compute_metrics.")
+
+
+def _ranked(bench: Bench, trial: Trial) -> Finding:
+    """Pass on the metrics that were seen to rank perfect predictions first."""
+    watched = _watched(bench, trial)
+    judged = {
+        name: value
+        for name, value in trial.perfect.items()
+        if trial.reads_labels
+        and abs(value - trial.wrong.get(name, value)) > 0
+        and (metric_names.direction(name) or name == watched)
+    }
+    others = [name for name in trial.perfect if name not in judged]
+    if not judged:
+        return unexamined(
+            f"Not judged: {listed(others, 6) or 'no number is returned'}. No name says which way"
+            " is better, or perfect and wrong predictions score alike."
+        )
+    return passed(
+        f"Perfect predictions score {listed((f'{k} {v:.3g}' for k, v in judged.items()), 6)}."
+        + (f" Not judged: {listed(others, 6)}." if others else ""),
+        perfect=trial.perfect,
+        not_judged=others,
     )
+
+
+def _watched(bench: Bench, trial: Trial) -> str | None:
+    """Return the metric by which the best checkpoint is chosen."""
+    watched = f"_{bench.trainer.args.metric_for_best_model or ''}"
+    names = [name for name in trial.perfect if watched.endswith(f"_{name.removeprefix('eval_')}")]
+    return max(names, key=len, default=None)
 
 
 def _direction(bench: Bench, trials: list[Trial]) -> Finding | None:
@@ -60,12 +81,7 @@ def _direction(bench: Bench, trials: list[Trial]) -> Finding | None:
     watched = arguments.metric_for_best_model or ""
     evidence, rises = {}, None
     for trial in trials[:1]:
-        names = [
-            name
-            for name in trial.perfect
-            if f"_{watched}".endswith(f"_{name.removeprefix('eval_')}")
-        ]
-        name = max(names, key=len, default=None)
+        name = _watched(bench, trial)
         if (
             name
             and trial.reads_labels
@@ -108,23 +124,20 @@ def _implausible(trial: Trial) -> Finding | None:
             "perfect predictions": f"{name} = {value:.4g}",
             "wrong predictions": f"{name} = {wrong:.4g}",
         }
-        is_plain = not re.search(
-            r"\d{1,2}$|class|label|balanced|macro|top|majority|baseline", name.replace("f1", "")
-        )
-        if _HIGHER.search(name) and is_plain and value == wrong and value in (1, 100):
+        if metric_names.is_share(name) and value == wrong and value in (1, 100):
             return failed(
                 f"The metric {name} is perfect for wrong predictions too, so it says nothing of the"
                 " model.",
                 evidence,
                 fix="compare the predictions with the labels, not one of them with itself",
             )
-        is_short = _FULL_MARKS.search(name) and not any(
-            math.isclose(value, full, rel_tol=1e-4) for full in (1, 100)
-        )
+        if not trial.reads_labels:
+            continue
+        is_full = any(math.isclose(value, full, rel_tol=1e-4) for full in (1, 100))
         if (
-            trial.reads_labels
-            and is_plain
-            and (is_short or (_ZERO.search(name) and value > 1e-3 * abs(wrong) and value > 1e-6))
+            (metric_names.gives_full_marks(name) and not is_full)
+            or (metric_names.is_distance(name) and value > max(1e-3 * abs(wrong), 1e-6))
+            or (metric_names.is_share(name) and value == wrong == 0 and trial.has_every_class)
         ):
             return failed(
                 f"Perfect predictions get {name} = {value:.4g}, so compute_metrics does not compare"
@@ -134,6 +147,19 @@ def _implausible(trial: Trial) -> Finding | None:
                     "give both the same shape, so that they do not broadcast; leave out the labels"
                     " that are -100; for a causal model compare predictions[:, :-1] with"
                     " labels[:, 1:]"
+                ),
+            )
+        sign = metric_names.direction(name)
+        if sign * (wrong - value) > 0 and not math.isclose(
+            value, wrong, rel_tol=1e-4, abs_tol=1e-6
+        ):
+            return failed(
+                f"The metric {name} is better for wrong predictions than for perfect ones, though"
+                f" {'higher' if sign > 0 else 'lower'} should be better.",
+                evidence,
+                fix=(
+                    "look for argmin in place of argmax, a comparison or a sign that is turned"
+                    " round, and classes in another order than the labels'"
                 ),
             )
     return _on_logits(trial.threshold)
@@ -151,6 +177,6 @@ def _on_logits(threshold: float | None) -> Finding | None:
         return None
     return failed(
         f"compute_metrics applies its threshold of {threshold:.2g} to raw logits, so a label counts"
-        f" as predicted only above {probability:.0%} probability.",
+        f" as predicted only above {percent(probability)} probability.",
         fix="take the sigmoid of the logits first, or compare them with 0",
     )

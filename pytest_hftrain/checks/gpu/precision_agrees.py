@@ -11,6 +11,7 @@ from pytest_hftrain.core.finding import (
     failed,
     passed,
     skipped,
+    unexamined,
 )
 from pytest_hftrain.core.words import listed
 from pytest_hftrain.setup.bench import Bench
@@ -31,16 +32,16 @@ def precision_agrees(bench: Bench) -> Finding:
     found = probes.precision.comparison(bench)
     if isinstance(found, Raised):
         lacks_room = probes.cards.is_out_of_memory(found.text)
-        return skipped(
+        return unexamined(
             "The model does not fit in float32."
             if lacks_room
             else f"The step raises {found.kind} in float32."
         )
     if math.isnan(found.gradient_apart):
-        return skipped("The batch has no finite gradient to compare with.")
+        return unexamined("The batch has no finite gradient to compare with.")
     # A loss near zero is a difference of large scores, and has their absolute error.
     loss_apart = abs(found.loss - found.full_loss) / max(abs(found.full_loss), 1)
-    unit = max(found.rounding, 0.03)
+    unit = found.rounding
     excess = max(loss_apart / (unit / 3), found.gradient_apart / (4 * unit))
     evidence = {
         "loss": f"{found.loss:.5g}, and {found.full_loss:.5g} in float32",

@@ -12,7 +12,7 @@ from pytest_hftrain.core.finding import (
     passed,
     warned,
 )
-from pytest_hftrain.core.words import counted, listed, size
+from pytest_hftrain.core.words import counted, listed, percent, size
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
@@ -83,8 +83,8 @@ def _judge(bench: Bench, fit: Fit) -> Finding | None:
         )
     if any(use.peak > (1 - _THIN) * use.room for use in fit.uses):
         return warned(
-            f"The worst {name} batch fits with less than {_THIN:.0%} to spare, which fragmentation"
-            " may take.",
+            f"The worst {name} batch fits with less than {percent(_THIN)} to spare, which"
+            " fragmentation may take.",
             evidence,
             fix="lower the batch size, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
         )

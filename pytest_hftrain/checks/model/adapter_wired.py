@@ -92,10 +92,7 @@ def _frozen_novelty(bench: Bench) -> Finding | None:
             f"The targets use tokens with {state}, and the adapter leaves the embeddings and the"
             " output layer frozen.",
             {"tokens": names},
-            fix=(
-                'train those rows: modules_to_save=["embed_tokens", "lm_head"], or'
-                " trainable_token_indices"
-            ),
+            fix=f"train those rows: modules_to_save={probes.adapters.vocabulary_modules(bench)}",
             mild=not untrained.are_indistinct,
             tokens=untrained.tokens[:20],
         )

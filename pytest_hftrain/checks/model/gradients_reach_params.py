@@ -7,7 +7,7 @@ from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.model.cuts import cut_finding
 from pytest_hftrain.core.finding import Finding, failed, passed, warned
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.setup.bench import Bench, partly
 
 if TYPE_CHECKING:
     from pytest_hftrain.probes.gradients import Gradients
@@ -50,7 +50,7 @@ def gradients_reach_params(bench: Bench) -> Finding:
 
 
 def _all_zero(bench: Bench, seen: Gradients) -> Finding:
-    zeros = probes.objective.zero_factors(bench)
+    zeros = partly(probes.objective.zero_factors, bench)
     return failed(
         "Every gradient is zero, so no step changes the model.",
         {"losses": listed(f"{loss:.4f}" for loss in seen.losses)},
@@ -95,7 +95,7 @@ def _cut_off(bench: Bench, seen: Gradients) -> Finding | None:
         for a in adapters
     )
     effect = f"{len(lost):,} of {counted(len(seen.trainable), 'trainable tensor')} get no gradient"
-    if cut := probes.cuts.cut_before(bench, frozenset(lost)):
+    if cut := partly(probes.cuts.cut_before, bench, frozenset(lost)):
         certain = (
             loses_adapter or cut.kind == "reentrant" or (cut.kind == "detached" and share > 0.6)
         )

@@ -10,7 +10,7 @@ from pytest_hftrain.checks.evidence import NO_GRAD_FN
 from pytest_hftrain.checks.model.cuts import cut_finding
 from pytest_hftrain.core.finding import CannotJudge, Finding, Raised, failed, passed, place
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.setup.bench import Bench, partly
 
 if TYPE_CHECKING:
     from pytest_hftrain.probes.rehearsal import Rehearsal
@@ -47,7 +47,7 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
             else "The loss has no grad_fn"
         )
         seen_as = NO_GRAD_FN if run.raised else ""
-        if cut := probes.cuts.cut_before(bench, frozenset(seen.trainable)):
+        if cut := partly(probes.cuts.cut_before, bench, frozenset(seen.trainable)):
             return cut_finding(bench, effect, cut, {}, seen_as)
         return failed(
             f"{effect}: the parameters that train take no part in it.",
@@ -95,7 +95,7 @@ def _raised(bench: Bench, raised: Raised, run: Rehearsal) -> Finding:
     elif "no padding token is defined" in raised.text:
         fix = "model.config.pad_token_id = tokenizer.pad_token_id"
     elif "did not return a loss" in raised.text:
-        fix = "have forward return a loss when it is given labels, or pass compute_loss_func"
+        fix = "have forward return a loss when it is given labels, or override compute_loss"
     elif run.steps and run.updates:
         rows = probes.batches.row_count(run.updates[run.steps % len(run.updates)][0])
         if rows < run.row_count:
@@ -116,7 +116,7 @@ def _not_finite(bench: Bench, loss: float) -> Finding:
     headline = (
         f"The first loss is {'NaN' if math.isnan(loss) else loss}, which the log would show as 0.0"
     )
-    blowup = probes.cuts.blowup(bench)
+    blowup = partly(probes.cuts.blowup, bench)
     if blowup is None:
         return failed(headline + ".")
     if blowup.weights:

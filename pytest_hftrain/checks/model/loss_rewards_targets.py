@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.evidence import worst
-from pytest_hftrain.core.finding import Finding, failed, passed, place, skipped, warned
+from pytest_hftrain.core.finding import Finding, failed, passed, place, unexamined, warned
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.setup.bench import Bench, partly
 
 if TYPE_CHECKING:
     from pytest_hftrain.probes.objective import Objective
@@ -55,7 +55,7 @@ _MISFED = {
 }
 
 
-@check(needs=["loss_has_grad_fn"], explained_by=[*DATA, "gradients_reach_params"])
+@check(needs=["loss_has_grad_fn"], explained_by=[*DATA, "gradients_reach_params"], core=True)
 def loss_rewards_targets(bench: Bench) -> Finding:
     """The loss starts near chance or better, is least at the right answer, and pairs rows rightly.
 
@@ -63,15 +63,15 @@ def loss_rewards_targets(bench: Bench) -> Finding:
     targets, wrong ones and shuffled ones. That finds a missing minus sign, and shapes that
     broadcast. Where the loss is fused or compares pairs, its gradient must point the way that the
     targets do. A preference loss must start from a reference equal to the model, and rollouts need
-    rewards that differ.
+    rewards that differ. A task that is not recognised is a warning.
     """
     if (rewards := probes.rehearsal.rehearse(bench).rewards) is not None:
-        return _rollouts(rewards)
-    found = probes.objective.objective(bench)
+        return _rollouts(bench, rewards)
+    found = partly(probes.objective.objective, bench) or probes.objective.Objective()
     measured = {
         name: value
         for name, value in vars(found).items()
-        if value is not None and name != "rounding"
+        if value is not None and name != "reference_noise"
     }
     if finding := worst(
         [_misfed(bench), _direction(found), _reference(found), _start(bench, found)]
@@ -85,9 +85,18 @@ def loss_rewards_targets(bench: Bench) -> Finding:
         )
     if found.alignment is not None and found.alignment > 0:
         return passed("The loss's gradient points towards the targets.", **measured)
-    return skipped(
-        f"The loss was not seen to depend on known targets, in {probes.trace.task(bench).name}."
-    )
+    task = probes.trace.task(bench)
+    if not task.is_known:
+        return warned(
+            "The task was not recognised, so the targets, and what the loss rewards, were not"
+            " checked.",
+            {"batch": listed(probes.trace.trace(bench).batch_keys, 8)},
+            fix=(
+                "if the model scores targets, call them `labels` and return the scores as `logits`;"
+                " for an objective of another kind, list this check under `accept`"
+            ),
+        )
+    return unexamined(f"The loss was not seen to depend on known targets, in {task.name}.")
 
 
 def _misfed(bench: Bench) -> Finding | None:
@@ -142,7 +151,7 @@ def _direction(found: Objective) -> Finding | None:
 
 
 def _reference(found: Objective) -> Finding | None:
-    if found.reference_gap is None or found.reference_gap < max(found.rounding, 1e-3):
+    if found.reference_gap is None or found.reference_gap < max(found.reference_noise, 1e-3):
         return None
     return warned(
         "The reference model and the policy differ before the first step, by"
@@ -177,13 +186,17 @@ def _start(bench: Bench, found: Objective) -> Finding | None:
     return None
 
 
-def _rollouts(rewards: Rewards) -> Finding:
+def _rollouts(bench: Bench, rewards: Rewards) -> Finding:
     if not rewards.groups:
-        return skipped("The trainer's rewards could not be observed.")
+        return unexamined("The trainer's rewards could not be observed.")
     if rewards.tied < rewards.groups:
         return passed(
             f"Rewards differ within {rewards.groups - rewards.tied} of"
             f" {counted(rewards.groups, 'group')} of completions."
+        )
+    if bench.sandbox.stand_ins.were_made or bench.sandbox.replacements.has_other_model:
+        return unexamined(
+            "Every completion got the same reward, but they were not written by the real model."
         )
     return warned(
         f"In all {counted(rewards.groups, 'group')} every completion got the same reward, so the"

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.finding import Finding, failed, passed, unexamined
 from pytest_hftrain.core.words import listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.setup.bench import Bench, partly
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.independence import Effect
+    from pytest_hftrain.probes.comparing import Effect
 
 
 @check(needs=["loss_has_grad_fn"], explained_by=DATA)
@@ -23,14 +23,16 @@ def rows_independent(bench: Bench) -> Finding:
     """
     task, found = probes.trace.task(bench), probes.independence
     if not probes.rehearsal.rehearse(bench).updates:
-        return skipped("The trainer generates its own batches.")
+        return unexamined("The trainer generates its own batches.")
     rows = found.padded_rows(bench) if task.mask else None
     effects = {
-        "batch-mates": found.mate_effect(bench),
-        "later tokens": found.future_effect(bench),
-        "packed neighbours": found.neighbour_effect(bench),
+        "batch-mates": partly(found.mate_effect, bench),
+        "later tokens": partly(found.future_effect, bench),
+        "packed neighbours": partly(found.neighbour_effect, bench),
         "padding": (
-            found.padding_effect(bench, probes.splits.train_split(bench), rows, 0) if rows else None
+            partly(found.padding_effect, bench, probes.splits.train_split(bench), rows, 0)
+            if rows
+            else None
         ),
     }
     for name, effect in effects.items():
@@ -38,7 +40,7 @@ def rows_independent(bench: Bench) -> Finding:
             return _dependence(bench, name, effect, rows or ())
     if tried := [name for name, effect in effects.items() if effect]:
         return passed(f"A row's scores do not depend on: {listed(tried)}.")
-    return skipped(f"No scores of one row could be compared, in {task.name}.")
+    return unexamined(f"No scores of one row could be compared, in {task.name}.")
 
 
 def _dependence(bench: Bench, name: str, effect: Effect, rows: tuple[int, ...]) -> Finding:
@@ -70,7 +72,7 @@ def _dependence(bench: Bench, name: str, effect: Effect, rows: tuple[int, ...]) 
         )
     if name == "packed neighbours":
         if kernel := bench.sandbox.substitutes.configured.get("attn_implementation"):
-            return skipped(
+            return unexamined(
                 f"Whether packed examples stay apart is up to {kernel}, which was replaced."
             )
         return failed(

@@ -7,6 +7,7 @@ from pytest_hftrain.core.finding import (
     failed,
     passed,
     skipped,
+    unexamined,
 )
 from pytest_hftrain.core.words import counted
 from pytest_hftrain.setup.bench import Bench
@@ -31,7 +32,7 @@ def ranks_evaluate_once(bench: Bench) -> Finding:
         )
     ranks = probes.ranks.facts(bench, "an evaluation")
     if not ranks[0].evaluated:
-        return skipped("The ranks evaluated no rows.")
+        return unexamined("The ranks evaluated no rows.")
     fix = (
         "prepare the evaluation loader with self.accelerator.prepare, and gather with"
         " gather_for_metrics"
@@ -51,7 +52,7 @@ def ranks_evaluate_once(bench: Bench) -> Finding:
             )
     if counts:
         return passed(f"compute_metrics gets each of {counted(counts[0][1], 'row')} once.")
-    return skipped(
+    return unexamined(
         "The evaluation ran, but no compute_metrics takes its rows whole, so they could not be"
         " counted."
     )

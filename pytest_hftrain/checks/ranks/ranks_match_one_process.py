@@ -5,11 +5,10 @@ import statistics
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
-from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
-
-_GATHER = "gather with torch.distributed.nn.all_gather, which keeps gradients"
+from pytest_hftrain.core.finding import Finding, failed, passed, unexamined, warned
+from pytest_hftrain.core.words import counted, listed, percent
+from pytest_hftrain.setup import internals
+from pytest_hftrain.setup.bench import Bench, partly
 
 
 @check(
@@ -35,8 +34,9 @@ def ranks_match_one_process(bench: Bench) -> Finding:
         if gradient is not None and way.shape == gradient.shape and way.norm() > 0
     ]
     if gradient is None or not ways or not math.isfinite(gradient.norm()):
-        return skipped("The same rows could not be given to the ranks and to one process.")
-    tolerance = max(2 * alone.rounding, 0.02)
+        return unexamined("The same rows could not be given to the ranks and to one process.")
+    gather = f"gather with {internals.gather_with_gradients()}, which keeps gradients"
+    tolerance = max(alone.rounding, 0.02)
     apart = min(float((gradient - way).norm() / way.norm()) for way in ways)
     if apart <= tolerance:
         return passed(f"The gradient is within {apart:.2%} of one process's.", apart=apart)
@@ -45,7 +45,7 @@ def ranks_match_one_process(bench: Bench) -> Finding:
             f"Under {bench.settings.ranks} processes {counted(len(cut_off), 'parameter')} would get"
             " no gradient and never train, though they get one in a single process.",
             {"no gradient": listed(cut_off)},
-            fix=f"torch.distributed.all_gather returns tensors without gradients: {_GATHER}",
+            fix=f"torch.distributed.all_gather returns tensors without gradients: {gather}",
             apart=apart,
         )
     for way in ways:
@@ -58,20 +58,20 @@ def ranks_match_one_process(bench: Bench) -> Finding:
                 " one process on the same rows.",
                 fix=(
                     "DistributedDataParallel averages over the ranks: return each rank's own mean,"
-                    f" and {_GATHER}"
+                    f" and {gather}"
                 ),
-                mild=probes.accumulation.ignores_scale(bench),
+                mild=bool(partly(probes.accumulation.ignores_scale, bench)),
                 factor=factor,
             )
     headline = (
-        f"Under {bench.settings.ranks} processes the gradient is {apart:.0%} off that of one"
+        f"Under {bench.settings.ranks} processes the gradient is {percent(apart)} off that of one"
         " process on the same rows"
     )
     loss = statistics.fmean(rank.loss for rank in ranks)
     if math.isclose(loss, alone.joined_loss, rel_tol=max(alone.rounding / 10, 1e-4)):
         return warned(
             f"{headline}, although the loss is the same: no gradient flows between the ranks.",
-            fix=_GATHER,
+            fix=gather,
             apart=apart,
         )
     return failed(

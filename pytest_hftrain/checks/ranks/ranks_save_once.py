@@ -10,6 +10,7 @@ from pytest_hftrain.core.finding import (
     failed,
     passed,
     skipped,
+    unexamined,
 )
 from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.setup.bench import Bench
@@ -48,5 +49,5 @@ def ranks_save_once(bench: Bench) -> Finding:
             fix="save only if args.should_save, or state.is_world_process_zero",
         )
     if not writers:
-        return skipped("No rank was seen to write into the checkpoint's folder.")
+        return unexamined("No rank was seen to write into the checkpoint's folder.")
     return passed(f"Each of {counted(len(writers), 'file')} is written by one rank.")

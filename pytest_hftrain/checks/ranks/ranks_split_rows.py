@@ -9,9 +9,9 @@ from pytest_hftrain.core.finding import (
     Raised,
     failed,
     passed,
-    skipped,
+    unexamined,
 )
-from pytest_hftrain.core.words import counted
+from pytest_hftrain.core.words import counted, percent
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def ranks_split_rows(bench: Bench) -> Finding:
     epochs = [facts.epoch for facts in probes.ranks.facts(bench, "an epoch") if facts.epoch]
     alone = probes.ranks.own_epoch(bench)
     if isinstance(alone, Raised):
-        return skipped(
+        return unexamined(
             f"One process's loader raises {alone.kind}, so there is nothing to compare with."
         )
     rows = sum(epoch.rows for epoch in epochs)
@@ -78,5 +78,5 @@ def _miscount(alone: Epoch, epochs: list[Epoch], slack: int) -> str:
     if alone.is_stream or wanted < 0.95 * alone.rows:  # drawn with replacement: only counts compare
         seen, wanted = rows, alone.rows
     if seen < min(0.95 * wanted, wanted - slack):
-        return f"{1 - seen / wanted:.0%} of the rows reach no rank"
+        return f"{percent(1 - seen / wanted)} of the rows reach no rank"
     return ""

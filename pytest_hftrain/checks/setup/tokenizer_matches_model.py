@@ -2,8 +2,9 @@ from __future__ import annotations
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, check
-from pytest_hftrain.core.finding import Finding, Quote, failed, passed, skipped
-from pytest_hftrain.core.words import listed
+from pytest_hftrain.core.finding import Finding, Quote, failed, passed, skipped, unexamined
+from pytest_hftrain.core.words import listed, percent
+from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench
 
 
@@ -19,13 +20,15 @@ def tokenizer_matches_model(bench: Bench) -> Finding:
     if not task.tokens and not task.predicts_tokens:
         return skipped("The model is given no text.")
     if tokenizer is None:
-        return skipped("No tokenizer was found: pass it to the trainer as processing_class.")
+        return unexamined(
+            f"No tokenizer was found: pass {internals.processor_argument()}=tokenizer."
+        )
     found = probes.vocabulary.compare(bench)
     if found and found.share > 0.2 and found.example and not found.has_new_embeddings:
         token, mine, theirs = found.example
         return failed(
-            f"The tokenizer is not the checkpoint's: {found.share:.0%} of the data's token ids mean"
-            " something else in the model's vocabulary.",
+            f"The tokenizer is not the checkpoint's: {percent(found.share)} of the data's token ids"
+            " mean something else in the model's vocabulary.",
             {
                 "tokenizer": bench.sandbox.as_users(tokenizer.name_or_path),
                 "model": found.source,

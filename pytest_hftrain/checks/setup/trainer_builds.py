@@ -7,13 +7,14 @@ import sys
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
-from pytest_hftrain.checks.setup.successors import SUCCESSORS, advice
+from pytest_hftrain.checks.setup.successors import advice, renamed, replacement
 from pytest_hftrain.core.command import is_command
 from pytest_hftrain.core.environment import library_versions
-from pytest_hftrain.core.finding import Finding, Outcome, Raised, failed, passed
-from pytest_hftrain.core.words import nearest
+from pytest_hftrain.core.finding import Finding, Outcome, Quote, Raised, errored, failed, passed
+from pytest_hftrain.core.words import listed, nearest
 from pytest_hftrain.setup.bench import USER_ERRORS, Bench
 from pytest_hftrain.setup.mapping import bad_row
+from pytest_hftrain.setup.obstacles import causes
 from pytest_hftrain.setup.program import NeverTrained
 from pytest_hftrain.setup.target import TargetError
 
@@ -28,9 +29,10 @@ def trainer_builds(bench: Bench) -> Finding:
 
     Fails on a wrong module or function, a factory that needs arguments or returns something else, a
     program that ends without training, and whatever either raises. Where `Dataset.map` raises, the
-    row is named. An error that a program catches wholesale on its way to `train()` is a warning. An
-    argument that the installed library no longer takes is answered with its successor. A Hub that
-    cannot be reached is `errored`, as it says nothing of the setup.
+    row is named. An error that a program catches wholesale on its way to `train()` is a warning,
+    unless its handler loses nothing. An argument that the installed library no longer takes is
+    answered with its successor. A Hub that cannot be reached is `errored`, as it says nothing of
+    the setup.
     """
     try:
         trainer = bench.trainer
@@ -39,13 +41,14 @@ def trainer_builds(bench: Bench) -> Finding:
     except NeverTrained as ending:
         return _never_trained(bench, ending)
     except USER_ERRORS as error:
-        return _rejected(bench, error) or _diagnose(error, bench.sandbox.raised(error))
+        return _rejected(bench, error) or _diagnose(error, bench.blamed(error))
     built = f"Built a {type(trainer).__name__} for a {type(trainer.model).__name__}."
     identity = probes.identity.describe(bench)
-    # Optional imports are often guarded so.
-    if swallowed := [
-        r for r in bench.sandbox.swallowed if r.kind not in ("ImportError", "ModuleNotFoundError")
-    ]:
+    if swallowed := _notable(bench.sandbox.swallowed):
+        if swallowed[0].obstacle:
+            return dataclasses.replace(
+                errored(swallowed[0].obstacle, swallowed[0]), measured=identity
+            )
         return failed(
             f"The program catches a {swallowed[0].kind} on its way to train(), and goes on.",
             fix="mend its cause, or catch only the error that you expect there",
@@ -56,11 +59,21 @@ def trainer_builds(bench: Bench) -> Finding:
     return passed(built, **identity)
 
 
+def _notable(swallowed: list[Raised]) -> list[Raised]:
+    """Return the caught errors but those of imports, which are often guarded so when optional."""
+    return [one for one in swallowed if one.kind not in ("ImportError", "ModuleNotFoundError")]
+
+
 def _never_trained(bench: Bench, ending: NeverTrained) -> Finding:
-    if swallowed := bench.sandbox.swallowed:
-        return _unknown_argument(swallowed[-1]) or failed(
-            f"The program catches a {swallowed[-1].kind}, and ends without calling train().",
-            raised=swallowed[-1],
+    if swallowed := _notable(bench.sandbox.swallowed) or bench.sandbox.swallowed[-1:]:
+        first, *later = swallowed  # the later ones mostly follow from it
+        if first.obstacle:
+            return errored(first.obstacle, first)
+        others = (f"{one.kind} at {one.frames[-1]}" for one in later if one.frames)
+        return _unknown_argument(first) or failed(
+            f"The program catches a {first.kind}, and ends without calling train().",
+            {"caught after it": listed(dict.fromkeys(others), 3)} if later else {},
+            raised=first,
         )
     if ending.built:
         return failed(
@@ -122,13 +135,13 @@ def _diagnose(error: BaseException, raised: Raised) -> Finding:
             fix="correct or drop that row, or have the function allow for it",
             raised=raised,
         )
-    return failed(f"Building the trainer raised {raised.kind}.", raised=raised)
+    root = causes(error)[-1]
+    cause = {"first cause": Quote(f"{type(root).__name__}: {root}")} if error.__cause__ else {}
+    return failed(f"Building the trainer raised {raised.kind}.", cause, raised=raised)
 
 
 def _download_failure(error: BaseException, raised: Raised) -> Finding | None:
-    chain: list[BaseException] = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
+    chain = causes(error)
     kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
     statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
     what = "data set" if "load_dataset" in raised.functions else "model"
@@ -161,15 +174,14 @@ def _unknown_argument(raised: Raised) -> Finding | None:
         if not isinstance(kind, type):
             continue
         known = inspect.signature(kind).parameters
-        successor = SUCCESSORS.get(name) if SUCCESSORS.get(name) in known else None
         config = getattr(sys.modules[library], owner.replace("Trainer", "Config"), None)
-        moved = config and config is not kind and inspect.signature(config).parameters
-        if successor:
+        moved = inspect.signature(config).parameters if config and config is not kind else {}
+        if successor := renamed(name, known):
             fix = f"write {successor}= in place of {name}="
-        elif moved and (
-            there := next((n for n in (name, SUCCESSORS.get(name)) if n in moved), None)
-        ):
+        elif there := (name if name in moved else renamed(name, moved)):
             fix = f"pass it as {owner.replace('Trainer', 'Config')}({there}=...)"
+        elif edit := replacement(name, known):
+            fix = edit
         else:
             close = nearest(name, known, 0.85)
             fix = f"did you mean {close}=?" if close else f"remove {name}="

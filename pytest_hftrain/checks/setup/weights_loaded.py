@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import worst
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
 from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.setup.bench import Bench
 
@@ -42,7 +42,7 @@ def weights_loaded(bench: Bench) -> Finding:
         # A state dict that was loaded afterwards is the user's own choice of weights.
         findings = [] if states else [_judge(one) for one in found]
         if bench.sandbox.stand_ins.were_made:
-            return worst(findings) or skipped(
+            return worst(findings) or unexamined(
                 "It needs the real weights: run without --hftrain-shrink."
             )
         return worst(findings) or passed(

@@ -3,8 +3,9 @@ from __future__ import annotations
 from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.evidence import worst
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined, warned
+from pytest_hftrain.core.words import percent
+from pytest_hftrain.setup.bench import Bench, partly
 
 
 @check(
@@ -20,45 +21,36 @@ def accumulation_equivalent(bench: Bench) -> Finding:
     """
     run = probes.rehearsal.rehearse(bench)
     if not run.updates:
-        return skipped("The trainer generates its own batches.")
+        return unexamined("The trainer generates its own batches.")
     steps = bench.trainer.args.gradient_accumulation_steps
-    scale = probes.accumulation.scale(bench) if steps > 1 else None
-    recomputed = probes.accumulation.checkpointing(bench)
+    scale = partly(probes.accumulation.scale, bench) if steps > 1 else None
+    recomputed = partly(probes.accumulation.checkpointing, bench)
     findings = []
-    if recomputed and recomputed.apart > max(5 * recomputed.rounding, 0.01):
+    if recomputed and recomputed.is_real:
         findings.append(
             failed(
-                f"With activation checkpointing the gradient is {recomputed.apart:.0%} off the one"
-                " without: the layers do not compute the same when they are run again.",
+                f"With activation checkpointing the gradient is {percent(recomputed.change)} off"
+                " the one without: the layers do not compute the same when they are run again.",
                 fix=(
                     "keep preserve_rng_state on, and change no state in a checkpointed layer's"
                     " forward"
                 ),
             )
         )
-    if scale and not 0.7 < scale.ratio < 1.5:
-        findings.append(_scaled(bench, steps, scale.ratio, run.weights.optimizer))
-    elif (
-        scale
-        and (unequal := probes.accumulation.weighting(bench))
-        and unequal.apart > max(unequal.rounding, 0.2)
-    ):
+    if scale is not None and not 0.7 < scale < 1.5:
+        findings.append(_scaled(bench, steps, scale, run.weights.optimizer))
+    elif scale and (unequal := partly(probes.accumulation.weighting, bench)) and unequal.is_real:
         findings.append(
             warned(
                 "Under gradient accumulation each micro-batch counts alike, however many tokens it"
-                f" has: the gradient is {unequal.apart:.0%} off that of the whole batch.",
+                f" has: the gradient is {percent(unequal.change)} off that of the whole batch.",
                 fix="sum the loss over the tokens, and divide by num_items_in_batch",
             )
         )
-    compared = [
-        name for name, found in (("accumulation", scale), ("checkpointing", recomputed)) if found
-    ]
+    both = {"accumulation": scale, "checkpointing": recomputed}
+    compared = [name for name, found in both.items() if found is not None]
     if not compared:
-        return skipped(
-            "No gradients could be compared."
-            if steps > 1
-            else "Neither accumulation nor checkpointing is on."
-        )
+        return skipped("Neither accumulation nor checkpointing is on.")
     return worst(findings) or passed(
         f"The gradient is the same with and without {' and '.join(compared)}."
     )
@@ -93,6 +85,6 @@ def _scaled(bench: Bench, steps: int, ratio: float, optimizer: str) -> Finding:
             "optimizer": optimizer,
         },
         fix=fix,
-        mild=probes.accumulation.ignores_scale(bench),
+        mild=bool(partly(probes.accumulation.ignores_scale, bench)),
         ratio=ratio,
     )

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped
-from pytest_hftrain.core.words import counted
+from pytest_hftrain.core.finding import Finding, failed, passed, unexamined
+from pytest_hftrain.core.words import counted, percent
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         "rows_independent",
         "evaluation_repeatable",
     ],
+    core=True,
 )
 def overfits_one_batch(bench: Bench) -> Finding:
     """One batch is learned to high accuracy: 95%, or `overfit_accuracy`.
@@ -35,11 +36,11 @@ def overfits_one_batch(bench: Bench) -> Finding:
     attempts = probes.overfit.attempts(bench)
     first, last = attempts[0], attempts[-1]
     if last.raised:
-        return skipped(
+        return unexamined(
             f"The step raised {last.raised.kind} on a batch repeated outside the training loop."
         )
     if not first.losses or not any(first.losses):
-        return skipped("The loss of the batch is zero, or not finite, from the start.")
+        return unexamined("The loss of the batch is zero, or not finite, from the start.")
     evidence = {
         _label(attempt, first.most_steps): _result(attempt, task.measure) for attempt in attempts
     }
@@ -68,11 +69,12 @@ def overfits_one_batch(bench: Bench) -> Finding:
             evidence,
             **measured,
         )
-    goal = f"{bench.settings.overfit_accuracy:.0%} {task.measure}"
+    goal = f"{percent(bench.settings.overfit_accuracy)} {task.measure}"
     falls = max(attempt.drop for attempt in attempts) > 0.05
     if first.accuracy is None and falls:
-        return skipped(
-            f"The loss fell by {first.drop:.0%}, but {task.name} has no accuracy to judge it by."
+        return unexamined(
+            f"The loss fell by {percent(first.drop)}, but {task.name} has no accuracy to judge it"
+            " by."
         )
     return failed(
         f"One batch could not be learned{f' to {goal}' if first.accuracy is not None else ''}"
@@ -96,6 +98,6 @@ def _label(attempt: Attempt, steps: int) -> str:
 
 
 def _result(attempt: Attempt, measure: str) -> str:
-    accuracy = "" if attempt.accuracy is None else f"{attempt.accuracy:.0%} {measure} "
+    accuracy = "" if attempt.accuracy is None else f"{percent(attempt.accuracy)} {measure} "
     losses = f", loss {attempt.losses[0]:.3g} to {attempt.losses[-1]:.3g}" if attempt.losses else ""
     return f"{accuracy}after {counted(attempt.steps, 'step')}{losses}"

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped
-from pytest_hftrain.core.words import counted
+from pytest_hftrain.core.finding import Finding, failed, passed, unexamined
+from pytest_hftrain.core.words import counted, percent
 from pytest_hftrain.setup.bench import Bench
 
 if TYPE_CHECKING:
@@ -57,8 +57,10 @@ def _judge(bench: Bench, found: Schedule) -> Finding:
             fix=sizing,
             raised=found.raised,
         )
+    if found.raised:
+        raise bench.gap(found.raised)
     if found.follows_a_metric or not found.rates:
-        return skipped(
+        return unexamined(
             "The rate follows a metric, or the optimizer chooses it, so it cannot be foreseen."
         )
     peak = max(found.rates)
@@ -69,7 +71,7 @@ def _judge(bench: Bench, found: Schedule) -> Finding:
             fix="set learning_rate above 0, and the warm-up below the run's length",
         )
     if found.steps[-1] < 0.99 * (found.planned - 1):
-        return skipped(
+        return unexamined(
             f"Only the first {found.steps[-1]:,} of {found.planned:,} steps could be played in"
             " time."
         )
@@ -130,7 +132,7 @@ def _ends_early(found: Schedule, evidence: dict[str, str], sizing: str) -> Findi
         return failed(
             "The schedule brings the learning rate to"
             f" {'zero' if after[-1] == 0 else 'almost zero'} at step {found.steps[-dead]:,} of"
-            f" {found.planned:,}, so the last {share:.0%} of the run change nothing.",
+            f" {found.planned:,}, so the last {percent(share)} of the run change nothing.",
             evidence,
             fix=sizing,
             mild=share < 0.3,
@@ -146,7 +148,7 @@ def _ends_early(found: Schedule, evidence: dict[str, str], sizing: str) -> Findi
     if length and length > 1.9 * found.planned and after[-1] < peak:
         return failed(
             f"The schedule is made for {length:,} steps and the run has {found.planned:,}, so the"
-            f" learning rate ends at {after[-1] / peak:.0%} of its peak.",
+            f" learning rate ends at {percent(after[-1] / peak)} of its peak.",
             evidence,
             fix=sizing,
             mild=True,

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.evidence import worst
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
-from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.core.finding import Finding, failed, passed, unexamined, warned
+from pytest_hftrain.core.words import counted, listed, percent
+from pytest_hftrain.setup.bench import Bench, partly
 
 if TYPE_CHECKING:
     from pytest_hftrain.probes.updates import WeightFacts
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 @check(
     needs=["gradients_reach_params"],
     explained_by=[*DATA, "optimizer_covers_params", "schedule_fits_run", "loss_rewards_targets"],
+    core=True,
 )
 def weights_update(bench: Bench) -> Finding:
     """Updates are finite, survive rounding, and spare frozen weights.
@@ -60,14 +61,14 @@ def weights_update(bench: Bench) -> Finding:
         )
     if not seen.moved:
         run.require_reached("its second update")
-        return skipped(
+        return unexamined(
             "No weight that the optimizer holds had a clear gradient at the step that was watched."
         )
     share = sum(seen.moved[name] * seen.sizes[name] for name in seen.moved) / sum(
         seen.sizes.values()
     )
     return worst([_stuck(seen), _diverges(bench)]) or passed(
-        f"A step changes {share:.0%} of the entries that have a gradient.", changed=share
+        f"A step changes {percent(share)} of the entries that have a gradient.", changed=share
     )
 
 
@@ -81,7 +82,7 @@ def _stuck(seen: WeightFacts) -> Finding | None:
         if share < 0.7:
             return failed(
                 f"The weights are {seen.dtypes[coarse[0]]}, and at a learning rate of {rate:g} the"
-                f" update of {1 - share:.0%} of them is lost to rounding.",
+                f" update of {percent(1 - share)} of them is lost to rounding.",
                 fix=(
                     "load the weights in float32 and train with bf16=True, which keeps them so; or"
                     " use an adapter, or an optimizer with stochastic rounding"
@@ -112,8 +113,8 @@ def _stuck(seen: WeightFacts) -> Finding | None:
 
 def _diverges(bench: Bench) -> Finding | None:
     is_real = not bench.sandbox.stand_ins.were_made
-    losses = probes.divergence.losses_at_peak(bench) if is_real else []
-    if len(losses) < 2:
+    losses = partly(probes.divergence.losses_at_peak, bench) if is_real else None
+    if not losses or len(losses) < 2:
         return None
     late = statistics.median(losses[len(losses) // 2 :]) if math.isfinite(losses[-1]) else math.inf
     if late <= 1.5 * max(abs(losses[0]), probes.trace.task(bench).chance_loss() or 0):
