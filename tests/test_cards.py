@@ -204,6 +204,7 @@ def test_xdist_workers_take_turns_on_a_card(project, monkeypatch, tmp_path):
         second = first
         """,
     )
+    project.write("pyproject.toml", f"[tool.hftrain]\nwritable = ['{tmp_path}']")
     project.run(
         "--hftrain=job:first", "--hftrain=job:second", "-n2", "-k", "trainer_builds", fresh=True
     )

@@ -1,5 +1,7 @@
 """Every check, on real trainers: silent on the sound ones, and one named finding on each fault."""
 
+import functools
+import kit
 import re
 
 import pytest
@@ -75,3 +77,44 @@ def test_verdicts_are_the_same_in_reverse_order_and_alone(name):
     assert outcomes(reversed(CHECKS)) == together
     for check in ("resume_matches", "overfits_one_batch", "padding_masked"):
         assert outcomes([check]) == {check: together[check]}
+
+
+@pytest.mark.parametrize("name", ["f1", "rouge1", "pearson", "classification_accuracy", "mae"])
+def test_a_metric_of_known_direction_must_rank_perfect_predictions_first(name):
+    def judged(is_turned):
+        def metrics(prediction):
+            share = kit.accuracy(prediction)["accuracy"]
+            return {name: 1 - share if is_turned != (name == "mae") else share, "mystery": -share}
+
+        setup = functools.partial(setups.tasks.sequence_classification, compute_metrics=metrics)
+        return finding(setup, "metrics_reward_targets")
+
+    assert judged(is_turned=True).outcome == "failed"
+    assert (judged(False).outcome, judged(False).measured["not_judged"]) == ("passed", ["mystery"])
+
+
+def test_rewards_that_tie_on_a_stand_in_are_not_blamed():
+    pytest.importorskip("trl", "1.0")
+    found = finding(setups.preferences.reward_that_nothing_earns, "loss_rewards_targets", shrink=True)
+    assert (found.outcome, found.is_gap) == ("skipped", True), found.message
+
+
+COMPARISONS = ("accumulation_equivalent", "rows_independent", "checkpoint_reloads", "resume_matches")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for case in FAULTY + SOUND if set(case.checks) & set(COMPARISONS)],
+    ids=lambda case: case.factory.__name__,
+)
+def test_comparisons_give_the_same_verdicts_on_bfloat16_weights(case):
+    def in_bfloat16():
+        trainer = case.factory()
+        trainer.model.bfloat16()
+        return trainer
+
+    for library in case.needs:
+        pytest.importorskip(*library.split(">="))
+    names = set(case.checks) & set(COMPARISONS)
+    for found in findings(in_bfloat16, names, **case.settings).values():
+        assert found.outcome == (case.outcome if case in FAULTY else "passed"), found.message

@@ -94,7 +94,7 @@ def state(root):
 
 @pytest.mark.skipif(os.name == "nt", reason="needs links and dir_fd")
 @hypothesis.seed(0)
-@hypothesis.settings(max_examples=100, deadline=None, database=None)
+@hypothesis.settings(max_examples=100, deadline=None, database=None, phases=["generate"])
 @hypothesis.given(
     st.lists(st.tuples(st.sampled_from(WRITERS), paths, paths), min_size=3, max_size=10),
     st.booleans(),
@@ -113,4 +113,5 @@ def test_the_real_tree_stays_and_the_program_sees_its_own(steps, copies_up_front
         with sandboxed(guarded / "work"):
             seen = play(guarded, steps)
         assert state(guarded) == before
-        assert seen == expected
+        assert seen[0] == expected[0]
+        assert [set(a.items()) ^ set(b.items()) for a, b in zip(seen[1:], expected[1:], strict=True)] == [set(), set()]

@@ -246,6 +246,7 @@ def test_xdist_builds_each_setup_once_and_the_report_is_whole(project, tmp_path)
     project.write(
         "job.py", f"def a():\n    print('built', file=open({str(builds)!r}, 'a'))\nb = c = a"
     )
+    project.write("pyproject.toml", f"[tool.hftrain]\nwritable = ['{tmp_path}']")
     project.write("test_own.py", "def test_own(): assert 0")
     result, setups = project.check(
         "--hftrain=job:a", "--hftrain=job:b", "--hftrain=job:c", "-n", "2", fresh=True

@@ -71,7 +71,7 @@ def test_factories_are_no_commands_and_bad_lines_say_why(tmp_path):
 
 
 @pytest.mark.smoke
-def test_a_script_that_catches_everything_is_stopped_at_train(project):
+def test_a_script_that_catches_everything_is_stopped_at_train(project, tmp_path):
     project.write(
         "my scripts/train.py",
         SCRIPT
@@ -87,8 +87,9 @@ with tempfile.TemporaryDirectory() as folder:
             trainer.train()
         except BaseException:
             open({!r}, "w")
-""".format(str(mark := project.path.parent / "went on")),
+""".format(str(mark := tmp_path / "went on")),
     )
+    project.write("pyproject.toml", f"[tool.hftrain]\nwritable = ['{tmp_path}']")
     target = r"""python "my scripts\train.py" --title 'a b' --labels 3"""
     result, setups = project.check(f"--hftrain={target}", "-k", "settings_ or checkpoint_")
     result.assert_outcomes(passed=3, deselected=result.parseoutcomes()["deselected"])
@@ -114,6 +115,18 @@ with tempfile.TemporaryDirectory() as folder:
             "train.py:11 in <module>",
         ),
         ("try: import absent\nexcept Exception: pass\ntrainer.train()", "train.py", "passed", ""),
+        (
+            "for line in ['1', '']:\n  try: int(line)\n  except: last = line\ntrainer.train()",
+            "train.py",
+            "passed",
+            "",
+        ),
+        (
+            "try: x = 1 / 0\nexcept: pass\ntry: x + 1; trainer.train()\nexcept: pass",
+            "train.py",
+            "failed",
+            "catches a ZeroDivisionError",
+        ),
         ("parser.parse_args()", "train.py --warmupp 1", "failed", "did you mean warmup?"),
         ("raise SystemExit('no data')", "train.py", "failed", "exits with 'no data'"),
         (
@@ -156,6 +169,7 @@ def test_a_notebook(project):
             " c\nfiles = !ls"
         ),
         "%%bash\nexit 1",
+        "%magic\n" * 2000,
         "%%writefile written.py\nvalue = 'x'",
         "  %env NOTED=x\n  import os, written\n  assert os.environ.pop('NOTED') == written.value",
         (
@@ -168,11 +182,11 @@ def test_a_notebook(project):
     ]
     content = [dict(cell_type="code", source=cell.splitlines(keepends=True)) for cell in cells]
     project.write(
-        "a b.ipynb", json.dumps(dict(cells=[dict(cell_type="markdown", source="!"), *content]))
+        "a b.IPYNB", json.dumps(dict(cells=[dict(cell_type="markdown", source="!"), *content]))
     )
     project.write("pyproject.toml", "[tool.hftrain]\nin_process = true")
-    _, setups = project.check("--hftrain=a b.ipynb", "-k", "labels_in_range")
-    assert "the data has label 2" in setups["a b.ipynb"]["labels_in_range"]["message"]
+    _, setups = project.check("--hftrain=a b.IPYNB", "-k", "labels_in_range")
+    assert "the data has label 2" in setups["a b.IPYNB"]["labels_in_range"]["message"]
     notes = project.report["setups"][0]["substitutions"]
     assert {
         "cell 1: skipped !hf auth login --token ***",
@@ -194,17 +208,17 @@ def test_each_recipe_is_a_setup_and_a_dropped_key_fails(project):
     )
     usual = "output_dir: out\nreport_to: none\nrows: 16\n"
     project.write("recipes/good one.yaml", usual + "learning_rate: 0.001")
-    project.write("recipes/more/bad.yaml", usual + "learning_rte: 0.001")
+    project.write("recipes/more/BAD.YAML", usual + "learning_rte: 0.001")
     table = '[tool.hftrain.setups.sft]\nin_process = true\ntarget = "train.py --config {}"\n'
-    project.write("pyproject.toml", table + 'each = "recipes/**/*.yaml"')
+    project.write("pyproject.toml", table + 'each = "recipes/**/*.*"')
     result, setups = project.check("-k", "settings_consumed")
     assert {name: checks["settings_consumed"]["outcome"] for name, checks in setups.items()} == {
         "sft[recipes/good one.yaml]": "passed",
-        "sft[recipes/more/bad.yaml]": "failed",
+        "sft[recipes/more/BAD.YAML]": "failed",
     }
-    result.stdout.fnmatch_lines(["*bad.yaml:4 *", "Fix*did you mean learning_rate?"])
-    assert list(project.check("--hftrain=sft[recipes/more/bad.yaml]", "-k", "builds")[1]) == [
-        "sft[recipes/more/bad.yaml]"
+    result.stdout.fnmatch_lines(["*BAD.YAML:4 *", "Fix*did you mean learning_rate?"])
+    assert list(project.check("--hftrain=sft[recipes/more/BAD.YAML]", "-k", "builds")[1]) == [
+        "sft[recipes/more/BAD.YAML]"
     ]
 
     project.write("pyproject.toml", table + 'each = "*.yml"')

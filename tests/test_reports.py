@@ -174,3 +174,31 @@ def test_text_is_no_command_to_a_ci_runner():
         "a ##\\[group]",
         "a::b",
     ]
+
+
+def test_a_usage_error_holds_no_secret(project):
+    project.write("pyproject.toml", f"[tool.hftrain]\nenv = {{KEY = '{SECRETS[1]}', EPOCHS = 1}}")
+    said = project.run().stderr.str()
+    assert ("Look at 'EPOCHS'" in said, SECRETS[1] in said) == (True, False)
+
+
+def test_no_report_holds_a_secret_of_the_launch_line_or_of_a_decoded_row(project):
+    secrets = ["0a1b2c3d4e5f6a7b", "hf_AbCd" + "Ef1" * 10]
+    project.write(
+        "train.py",
+        f"""
+        import os, string, tokenizers
+        pieces = ["[UNK]", "_", *(mark + c for c in string.printable[:36] for mark in ("", "##"))]
+        uncased = tokenizers.BertWordPieceTokenizer(
+            {{piece: n for n, piece in enumerate([*pieces, "[SEP]", "[CLS]"])}}
+        )
+        row = uncased.decode(uncased.encode("mine is {secrets[1]}").ids)
+        raise ValueError(row + " " + os.environ["WANDB_API_KEY"])
+        """,
+    )
+    files = [project.path.parent / name for name in ("r.json", "r.md", "r.html", "r.xml")]
+    flags = map("--{}={}".format, ("hftrain-json", "hftrain-markdown", "hftrain-html", "junitxml"), files)
+    result = project.run(f"--hftrain=WANDB_API_KEY={secrets[0]} python train.py", *flags)
+    for text in (result.stdout.str(), *(file.read_text("utf-8") for file in files)):
+        assert "mine is *** ***" in text
+        assert [one for one in secrets if one[4:].lower() in text.lower()] == []

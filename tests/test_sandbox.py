@@ -220,7 +220,7 @@ def test_commands_and_unknown_native_code_change_nothing(crowded):
 @confined
 @pytest.mark.parametrize("options", ["", ", capture_output=True"])
 def test_a_refused_write_names_its_path_and_writable_lets_it_through(project, options):
-    log = project.write("../shared/log", "real")
+    log = project.write("../shared/log", "real").resolve()
     source = (
         f"import subprocess\nsubprocess.run('echo new > {log}', shell=True, check=True{options})"
     )

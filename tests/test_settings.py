@@ -1,3 +1,4 @@
+from pytest_hftrain.core.words import percent
 import pytest
 
 from pytest_hftrain.core.project import Project
@@ -21,6 +22,9 @@ def test_flags_override_a_setup_which_overrides_the_table(tmp_path):
     [
         ("timeuot = 5", [], "*no setting 'timeuot'. Did you mean 'timeout'?"),
         ("timeout = '5'", [], "*timeout in*must be a number above 0, not '5'."),
+        ("env = {'A=B' = 'c'}", [], "*env in*Look at 'A'."),
+        pytest.param(f"env.A = '{'a' * 200_000}'", [], "*env in*Look at 'A'.", id="long value"),
+        ("target = 'a:b'\nwritable = ['pyproject.toml']", [], "*takes folders*is a file."),
         ("strict = 1", [], "*must be true or false*"),
         ("overfit_accuracy = 95", [], "*at most 1, not 95."),
         ("accept = {label_in_range = 'x'}", [], "*Did you mean 'labels_in_range'?"),
@@ -59,3 +63,11 @@ def test_help_survives_wrong_settings(project):
     result = project.run("--help")
     assert result.ret == 0
     result.stdout.fnmatch_lines(["*--hftrain=TARGET*"])
+
+
+def test_a_huge_time_limit_is_none(project):
+    assert "went on" in project.ending("", settings="timeout = 99999999999")["message"]
+
+
+def test_a_share_is_never_rounded_to_none_or_all():
+    assert list(map(percent, (0, 3 / 988, 0.25, 0.9999, 1))) == ["0%", "0.3%", "25%", "99.99%", "100%"]

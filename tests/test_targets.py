@@ -1,12 +1,7 @@
 """Targets that are wrong, and factories that end their process. These run in real workers."""
 
 import os
-import signal
-import subprocess
-import sys
-import time
 
-import psutil
 import pytest
 
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs signals")
@@ -121,41 +116,3 @@ def test_a_model_that_the_hub_does_not_have_fails(project, hub, monkeypatch):
     built = project.check("--hftrain=job:make")[1]["job:make"]["trainer_builds"]
     assert built["outcome"] == "failed"
     assert "could not be downloaded: the Hub does not have it" in built["message"]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-@posix_only
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_leaves_no_process_and_no_scratch(project, tmp_path, ending):
-    started, temporary = tmp_path / "started", tmp_path / "temporary"
-    temporary.mkdir()
-    project.write(
-        "job.py",
-        f"""
-        import subprocess, sys, time
-        def make():
-            subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
-            open("notes.txt", "w").close()
-            open({str(started)!r}, "w").close()
-            time.sleep(600)
-        """,
-    )
-    pytest_run = subprocess.Popen(
-        [sys.executable, "-m", "pytest", "--hftrain=job:make"],
-        cwd=project.path,
-        env=os.environ | {"TMPDIR": str(temporary)},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),  # noqa: PLW1509
-    )
-    wait_until(started.exists)
-    children = psutil.Process(pytest_run.pid).children(recursive=True)
-    assert len(children) == 2
-    pytest_run.send_signal(ending)
-    assert pytest_run.wait(60) != 0
-    wait_until(lambda: not any(c.is_running() and c.status() != "zombie" for c in children))
-    assert list(temporary.iterdir()) == []

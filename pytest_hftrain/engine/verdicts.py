@@ -107,7 +107,7 @@ class Verdicts:
                 f"A GPU is required. {cuda.headline}",
                 fix="look at the runner's driver with nvidia-smi, and at the build of torch",
             )
-        return cuda
+        return (cuda.outcome is Outcome.ERRORED and self._blocked_by(check.needs)) or cuda
 
     def _blocked_by(self, names: Iterable[str], only_if_run: bool = False) -> Finding | None:
         """Return a finding that names the root cause, if one of these checks is broken."""

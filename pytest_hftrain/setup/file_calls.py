@@ -53,7 +53,6 @@ _STANDARD = {
     "os:rename": _MOVE,
     "os:replace": _MOVE,
     "os:link": [_Argument(0, "src", "content", "src_dir_fd"), _TARGET],
-    "shutil:rmtree": _first("name"),
     "sqlite3:connect": _first("content", "database"),
     "tempfile:NamedTemporaryFile": [_Argument(6, "dir", "content")],
     "tempfile:mkstemp": [_Argument(2, "dir", "content")],
@@ -101,6 +100,7 @@ def install(patches: Patches) -> None:
         "os:scandir": _scandir,
         "os:symlink": _symlink,
         "os:chdir": _chdir,
+        "shutil:rmtree": _rmtree,
         "numpy:memmap.__new__": _memmap,
         "transformers.training_args:TrainingArguments.__post_init__": _output_folder,
         "datasets.arrow_dataset:Dataset._get_cache_file_path": _cache_file,
@@ -245,6 +245,16 @@ def _symlink(original: Callable[..., None], /, src: Any, dst: Any, *args: Any, *
         if os.path.isabs(src) and (absolute(dst) or "").startswith(files.mirror.scratch):
             src = files.for_writing(src)
     original(src, dst, *args, **kw)
+
+
+def _rmtree(original: Callable[..., None], /, path: Any, *args: Any, **kwargs: Any) -> None:
+    """Remove a folder of the mirror with its links, which saves mirroring all that is below it."""
+    if not (files := active()):
+        return original(path, *args, **kwargs)
+    path = files.for_writing(_with_folder(path, "name", "dir_fd", kwargs) or path, "name")
+    files.prepare(path, "name")
+    with unrouted():
+        return original(path, *args, **kwargs)
 
 
 def _chdir(original: Callable[..., None], /, path: Any) -> None:

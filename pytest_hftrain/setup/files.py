@@ -114,7 +114,8 @@ class Files:
             full = absolute(path)
             if full is None or self.mirror.may_write(full):
                 return path
-            if not self.mirror.has_changed(full, with_entries):
+            names = (full, os.path.realpath(full))
+            if not any(self.mirror.has_changed(name, with_entries) for name in names):
                 return path
             return _like(path, self.mirror.place(full))
 

@@ -19,6 +19,7 @@ from pytest_hftrain.setup.network import KEPT_OFF
 _DENIED = re.compile(r"Permission denied|Operation not permitted|readonly database", re.I)
 _ABSENT = re.compile(r"No such file or directory|Directory nonexistent|does not exist", re.I)
 _QUOTED = re.compile(r"""['"\u2018`]([^'"\u2019`\n]+)['"\u2019`]""")
+_COMMAND_NAME = re.compile(r"^\S+: (?=.*: )")
 # An answer is read within a few lines of its request.
 _LINES_AFTER_A_REQUEST = 8
 OWN_FAULT = Obstacle(
@@ -61,9 +62,8 @@ def _refused_write(said: str, containment: Containment) -> Obstacle | None:
     for line in said.splitlines():
         if not _DENIED.search(line) and not _ABSENT.search(line):
             continue
-        words = [
-            word.strip("(),.:") if "./" not in word else word.rstrip(":") for word in line.split()
-        ]
+        rest = _COMMAND_NAME.sub("", line).split()
+        words = [word.strip("(),.:") if "./" not in word else word.rstrip(":") for word in rest]
         paths = [os.path.abspath(name) for name in (*_QUOTED.findall(line), *words) if name]
         if _ABSENT.search(line):  # only Python sees a file or folder that is in scratch alone
             folders = (one for path in paths for one in (path, os.path.dirname(path)))

@@ -30,6 +30,8 @@ class Patches(contextlib.ExitStack):
     """
 
     _imports: _AfterImport | None = None
+    _holders: tuple[int, list[tuple[Any, Mapping[str, Any]]]] = (0, [])
+    """How many modules there were, and their namespaces: listing them for each name is slow."""
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         own = vars(owner).get(name, _ABSENT)
@@ -72,8 +74,9 @@ class Patches(contextlib.ExitStack):
         if not isinstance(before, types.FunctionType):
             routed = _imitation(before, routed, f"{module.__name__}:{name}")
             self.set(module, name, routed)
-        for holder in _holders():
-            held = vars(holder).get(name)
+        if self._holders[0] != len(sys.modules):
+            self._holders = len(sys.modules), [(one, vars(one)) for one in _holders()]
+        for holder, held in [(one, own[name]) for one, own in self._holders[1] if name in own]:
             is_static = type(held) is staticmethod and isinstance(holder, type)
             held = held.__func__ if is_static else held
             if held is not None and held is not routed and _unwrapped(held) is _unwrapped(before):

@@ -176,3 +176,22 @@ def labels_copied_after_masking():
 
     net = kit.model("bert", "MaskedLM")
     return kit.classifier(tasks.unlabelled_rows(), net=net, collator=collate)
+
+
+@fault("stop_token_trained", r"follows each answer but is masked")
+def pad_is_the_stop_token_and_the_assistants_mask_ends_before_it():
+    tokenizer, rows = kit.tokenizer(pad_token="</s>"), kit.answers()
+    pad = tf.DataCollatorForSeq2Seq(tokenizer)
+    for row in rows:
+        row["assistant_masks"] = [int(label != -100) for label in row.pop("labels")[:-1]] + [0]
+
+    def collate(given):
+        labelled = [dict(row) for row in given]
+        for row in labelled:
+            pairs = zip(row["input_ids"], row.pop("assistant_masks"), strict=True)
+            row["labels"] = [token if is_taught else -100 for token, is_taught in pairs]
+        return pad(labelled)
+
+    return kit.language_model(
+        rows, tokenizer=tokenizer, collator=collate, remove_unused_columns=False
+    )

@@ -344,3 +344,44 @@ def class_names_looked_up_for_masked_tags():
 @fault("evaluation_runs", r"drops 13 of the 13 rows of eval")
 def evaluation_smaller_than_one_dropped_batch():
     return tasks.sequence_classification(dataloader_drop_last=True, per_device_eval_batch_size=16)
+
+
+@fault("metrics_reward_targets", r"scheduler watches 'accuracy' in mode 'min'")
+def plateau_scheduler_watches_for_a_fall():
+    return watching(kit.accuracy, "accuracy", lr_scheduler_type="reduce_lr_on_plateau")
+
+
+@fault("evaluation_runs", r"prediction_loss_only=False")
+def metrics_switched_off():
+    return tasks.sequence_classification(prediction_loss_only=True)
+
+
+@fault("evaluation_runs", r"label_names=\['labels'\]")
+def forward_does_not_name_its_targets():
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = kit.model("bert", "SequenceClassification", num_labels=3)
+
+        def forward(self, input_ids, attention_mask, **rest):
+            return self.inner(input_ids, attention_mask, labels=rest["labels"])
+
+    return tasks.sequence_classification(net=Wrapper(), remove_unused_columns=False)
+
+
+@fault("evaluation_fits", r"logits\[0\]\.argmax")
+def seq2seq_logits_are_kept():
+    trainer = tasks.seq2seq(predict_with_generate=False, compute_metrics=lambda p: dict(rows=1))
+    trainer.eval_dataset = trainer.eval_dataset.select(np.arange(1_500_000) % 7)
+    return trainer
+
+
+def generating(max_new_tokens):
+    trainer = tasks.seq2seq(generation_max_length=None)
+    trainer.model.generation_config.max_new_tokens = max_new_tokens
+    return trainer
+
+
+@fault("evaluation_fits", r"generation_config\.max_new_tokens = 5")
+def few_new_tokens_in_the_generation_config():
+    return generating(max_new_tokens=2)

@@ -1,5 +1,7 @@
 """Rows that do not load, or that load and teach the wrong thing."""
 
+import functools
+
 import math
 
 import kit
@@ -261,6 +263,16 @@ def summaries_cut_off():
         )
         for r in kit.reviews(24)
     ]
+    return tasks.seq2seq(rows)
+
+
+@sound("text_survives_encoding")
+def whole_summaries_padded_to_the_length_that_cuts_some_texts():
+    encode = functools.partial(kit.tokenizer(), truncation=True, padding="max_length", max_length=12)
+    rows = []
+    for row in kit.reviews(24):
+        ids = encode(f"{row['thing']} {row['mood']} </s>")["input_ids"]
+        rows.append(dict(encode(row["text"]), labels=[i if i != kit.PAD else -100 for i in ids]))
     return tasks.seq2seq(rows)
 
 
