@@ -55,7 +55,7 @@ WRITERS = [
     lambda path, _: shutil.rmtree(path),
     lambda path, _: os.chmod(path, 0o700),
     lambda path, other: os.rename(path, other),  # noqa: PLW0108 (the sandbox replaces it)
-    shutil.move,
+    lambda path, other: shutil.move(path, other),  # noqa: PLW0108
     shutil.copy2,
 ]
 SPELLINGS = [

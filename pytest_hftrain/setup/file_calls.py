@@ -52,6 +52,7 @@ _STANDARD = {
     },
     "os:rename": _MOVE,
     "os:replace": _MOVE,
+    "shutil:move": _MOVE,  # it compares the two paths, to refuse a move into the folder itself
     "os:link": [_Argument(0, "src", "content", "src_dir_fd"), _TARGET],
     "sqlite3:connect": _first("content", "database"),
     "tempfile:NamedTemporaryFile": [_Argument(6, "dir", "content")],
