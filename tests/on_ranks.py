@@ -1,11 +1,14 @@
 """Setups that are sound in one process. The ranks import them by name."""
 
 import os
+import pydoc
 
 import kit
 import torch
 import transformers as tf
 from torch.utils.data import DataLoader
+
+from pytest_hftrain.setup import internals
 
 
 def _evaluated(**keywords):
@@ -23,10 +26,14 @@ def sound():
     return trainer
 
 
-def with_a_spare_layer():
-    trainer = kit.classifier(ddp_find_unused_parameters=False)
+def with_a_spare_layer(finds_it=False):
+    trainer = kit.classifier(ddp_find_unused_parameters=finds_it)
     trainer.model.spare = torch.nn.Linear(2, 2)
     return trainer
+
+
+def finding_the_spare_layer():
+    return with_a_spare_layer(finds_it=True)
 
 
 def bypassing():
@@ -71,33 +78,46 @@ def sharded_and_scaled_by_hand():
 
 
 class TwoTowers(torch.nn.Module):
-    def __init__(self, keeps_own):
+    def __init__(self, gather):
         super().__init__()
         self.queries, self.passages = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
-        self.keeps_own = keeps_own
+        self.gather = gather
 
     def forward(self, query, passage, return_loss=True):
         queries, passages, rank = self.queries(query), self.passages(passage), 0
         if torch.distributed.is_initialized():
-            parts, rank = (
-                [torch.empty_like(passages) for _ in range(2)],
-                torch.distributed.get_rank(),
-            )
-            torch.distributed.all_gather(parts, passages)
-            parts[rank] = passages if self.keeps_own else parts[rank] + 0 * passages
-            passages = torch.cat(parts)
+            passages, rank = self.gather(passages), torch.distributed.get_rank()
         own = torch.arange(len(queries), device=queries.device) + rank * len(queries)
         return dict(loss=torch.nn.functional.cross_entropy(queries @ passages.T, own))
 
 
-def gathering_all_without_gradients(keeps_own=False):
+def _two_towers(gather):
     torch.manual_seed(0)
     rows = [dict(query=torch.randn(8), passage=torch.randn(8)) for _ in range(64)]
-    return kit.trainer(TwoTowers(keeps_own), rows)
+    return kit.trainer(TwoTowers(gather), rows)
+
+
+def _gather(passages, keeps_own=False):
+    parts, rank = [torch.empty_like(passages) for _ in range(2)], torch.distributed.get_rank()
+    torch.distributed.all_gather(parts, passages)
+    parts[rank] = passages if keeps_own else parts[rank] + 0 * passages
+    return torch.cat(parts)
+
+
+def gathering_all_without_gradients():
+    return _two_towers(_gather)
 
 
 def gathering_the_others_without_gradients():
-    return gathering_all_without_gradients(keeps_own=True)
+    return _two_towers(lambda passages: _gather(passages, keeps_own=True))
+
+
+def gathering_as_the_fix_says():
+    name = internals.gather_with_gradients()
+    gather = pydoc.locate(name)
+    if name.endswith("single"):
+        return _two_towers(lambda passages: gather(passages, 0, torch.distributed.group.WORLD))
+    return _two_towers(lambda passages: torch.cat(gather(passages)))
 
 
 class WaitsAlone(tf.TrainerCallback):

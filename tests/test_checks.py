@@ -1,11 +1,12 @@
 """Every check, on real trainers: silent on the sound ones, and one named finding on each fault."""
 
 import functools
-import kit
 import re
 
+import kit
 import pytest
 import setups
+import torch
 from harness import FAULTY, SOUND, finding, findings, having
 
 from pytest_hftrain.engine.catalog import CHECKS
@@ -95,11 +96,18 @@ def test_a_metric_of_known_direction_must_rank_perfect_predictions_first(name):
 
 def test_rewards_that_tie_on_a_stand_in_are_not_blamed():
     pytest.importorskip("trl", "1.0")
-    found = finding(setups.preferences.reward_that_nothing_earns, "loss_rewards_targets", shrink=True)
+    found = finding(
+        setups.preferences.reward_that_nothing_earns, "loss_rewards_targets", shrink=True
+    )
     assert (found.outcome, found.is_gap) == ("skipped", True), found.message
 
 
-COMPARISONS = ("accumulation_equivalent", "rows_independent", "checkpoint_reloads", "resume_matches")
+COMPARISONS = (
+    "accumulation_equivalent",
+    "rows_independent",
+    "checkpoint_reloads",
+    "resume_matches",
+)
 
 
 @pytest.mark.parametrize(
@@ -118,3 +126,15 @@ def test_comparisons_give_the_same_verdicts_on_bfloat16_weights(case):
     names = set(case.checks) & set(COMPARISONS)
     for found in findings(in_bfloat16, names, **case.settings).values():
         assert found.outcome == (case.outcome if case in FAULTY else "passed"), found.message
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_small_adapter_learns_its_batch_from_any_start(seed):
+    def make():
+        torch.manual_seed(seed)
+        net = setups.tasks.lora(target_modules=["q_proj", "v_proj"])
+        return kit.language_model(kit.answers(seed=seed), net=net, learning_rate=2e-4)
+
+    found = finding(make, "overfits_one_batch")
+    assert found.outcome == "passed", found.message
+    assert found.measured["steps"] <= 60

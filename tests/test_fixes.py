@@ -1,4 +1,4 @@
-"""A Fix that names an argument works: it is read from the finding and applied, and the check passes."""
+"""The argument that a Fix names is read from the finding and applied, and the check then passes."""
 
 import re
 
@@ -60,7 +60,14 @@ def value_in(fix, name):
     rest = re.search(rf"\b{name} ?= ?(.*)", fix)[1]
     for end in range(len(rest), 0, -1):
         try:
-            value = eval(rest[:end], dict(vars(tf), tokenizer=kit.tokenizer(), DataCollatorWithPadding=tf.DataCollatorWithPadding))
+            value = eval(
+                rest[:end],
+                dict(
+                    vars(tf),
+                    tokenizer=kit.tokenizer(),
+                    DataCollatorWithPadding=tf.DataCollatorWithPadding,
+                ),
+            )
         except (SyntaxError, NameError):
             continue
         if not isinstance(value, tuple):
@@ -111,7 +118,10 @@ def test_the_successor_of_a_removed_argument_takes_its_place(old, value):
     fix = finding(lambda: tasks.sequence_classification(**{old: value}), "trainer_builds").fix
     new, written = re.fullmatch(r"write (\w+)=(.*?) in place of .*", fix).groups()
     edit = {new: eval(written or "VALUE", dict(VALUE=value))}
-    assert finding(lambda: tasks.sequence_classification(**edit), "evaluation_runs").outcome == "passed"
+    assert (
+        finding(lambda: tasks.sequence_classification(**edit), "evaluation_runs").outcome
+        == "passed"
+    )
     trainer = tasks.sequence_classification(**edit)
     if old == "group_by_length":
         assert "LengthGrouped" in type(trainer._get_train_sampler()).__name__

@@ -117,9 +117,7 @@ def test_the_summary_says_what_was_not_covered(job):
 
 
 def test_the_projects_warning_filters_are_not_for_the_libraries(job):
-    job.write(
-        "job.py", "import kit\ndef make(): return kit.classifier(dataloader_pin_memory=True)"
-    )
+    job.write("job.py", "import kit\ndef make(): return kit.classifier(dataloader_pin_memory=True)")
     job.write("test_own.py", "def test_own(hftrain_batch): assert 'labels' in hftrain_batch")
     job.write("pyproject.toml", TABLE + "in_process = true")
     job.run("-W", "error::UserWarning", "-k", "test_own or loss_has").assert_outcomes(passed=2)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import re
 
 import kit
 import pytest
@@ -193,9 +195,12 @@ def test_towers_experts_and_kinds_of_layer_stay():
     assert (text.hidden_size, vision.hidden_size, vision.image_size) == (128, 64, 336)
 
 
-def medium():
+def medium(rows_in_a_batch=8, layers=1, **arguments):
     config = kit.FAMILIES["llama"][1] | dict(
-        hidden_size=256, intermediate_size=1024, max_position_embeddings=256
+        hidden_size=256,
+        intermediate_size=1024,
+        max_position_embeddings=256,
+        num_hidden_layers=layers,
     )
     rows = [
         dict(input_ids=[9 + n] * 255 + [kit.EOS], labels=[9 + n] * 255 + [kit.EOS])
@@ -203,7 +208,12 @@ def medium():
     ]
     net = tf.AutoModelForCausalLM.from_config(tf.LlamaConfig(**config))
     return kit.language_model(
-        rows, net=net, per_device_train_batch_size=8, max_steps=2, save_strategy="no"
+        rows,
+        net=net,
+        per_device_train_batch_size=rows_in_a_batch,
+        max_steps=2,
+        save_strategy="no",
+        **arguments,
     )
 
 
@@ -223,6 +233,21 @@ def test_the_forecast_is_near_a_real_run_and_names_a_change_that_fits(tmp_path, 
     assert {"weights", "optimizer state", "activations"} <= found.measured["breakdown"][
         "train"
     ].keys()
+
+
+def deep():
+    return medium(1, layers=8, optim="sgd", **json.loads(os.environ.get("FIX", "{}")))
+
+
+@pytest.mark.slow
+def test_the_checkpointing_that_a_forecast_advises_fits(monkeypatch):
+    def forecast(budget):
+        return finding(None, "fits_memory_budget", target="test_large_models:deep", memory=budget)
+
+    budget = f"{forecast('1GiB').measured['peak_bytes'] * 0.9 / 2**20:.0f}MiB"
+    name = re.match(r"(\w+_checkpointing)=True", forecast(budget).fix)[1]
+    monkeypatch.setenv("FIX", json.dumps({name: True}))
+    assert forecast(budget).outcome == "passed"
 
 
 def test_a_size_needs_its_unit(project):

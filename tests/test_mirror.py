@@ -114,4 +114,6 @@ def test_the_real_tree_stays_and_the_program_sees_its_own(steps, copies_up_front
             seen = play(guarded, steps)
         assert state(guarded) == before
         assert seen[0] == expected[0]
-        assert [set(a.items()) ^ set(b.items()) for a, b in zip(seen[1:], expected[1:], strict=True)] == [set(), set()]
+        assert [
+            set(a.items()) ^ set(b.items()) for a, b in zip(seen[1:], expected[1:], strict=True)
+        ] == [set(), set()]

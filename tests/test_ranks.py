@@ -35,7 +35,10 @@ def test_a_sound_setup_passes_all(project):
 
 @pytest.mark.slow
 def test_an_unused_layer_is_named():
-    assert_found(on_two("with_a_spare_layer"), ranks_finish_steps=r"unused +spare.weight")
+    assert_found(
+        on_two("with_a_spare_layer"),
+        ranks_finish_steps=r"unused +spare.weight.*unused_parameters=True",
+    )
 
 
 @pytest.mark.slow
@@ -77,6 +80,14 @@ def test_negatives_from_other_ranks_as_constants_only_warn():
     assert list(alarms(found)) == ["ranks_match_one_process"]
     assert found["ranks_match_one_process"].outcome == "warned"
     assert "the loss is the same" in found["ranks_match_one_process"].headline
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["finding_the_spare_layer", "gathering_as_the_fix_says"])
+def test_the_fix_works(name):
+    found = on_two(name)
+    assert alarms(found) == {}
+    assert found["ranks_match_one_process"].outcome == "passed"
 
 
 def test_a_deadlock_gives_each_stack_and_leaves_no_process(monkeypatch):

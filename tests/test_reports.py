@@ -197,7 +197,9 @@ def test_no_report_holds_a_secret_of_the_launch_line_or_of_a_decoded_row(project
         """,
     )
     files = [project.path.parent / name for name in ("r.json", "r.md", "r.html", "r.xml")]
-    flags = map("--{}={}".format, ("hftrain-json", "hftrain-markdown", "hftrain-html", "junitxml"), files)
+    flags = map(
+        "--{}={}".format, ("hftrain-json", "hftrain-markdown", "hftrain-html", "junitxml"), files
+    )
     result = project.run(f"--hftrain=WANDB_API_KEY={secrets[0]} python train.py", *flags)
     for text in (result.stdout.str(), *(file.read_text("utf-8") for file in files)):
         assert "mine is *** ***" in text

@@ -123,7 +123,7 @@ def test_python_writes_by_any_path_land_in_scratch_and_read_back(crowded):
         with tempfile.NamedTemporaryFile("w", dir=REAL / "../runs", delete=False) as draft:
             draft.write("replaced")
         os.replace(draft.name, REAL / "../runs/a/x")
-        assert [f.relative_to(REAL.parent) for f in REAL.parent.glob("runs/*/*")] == [Path("runs/a/x")]
+        assert list(REAL.parent.glob("runs/*/*")) == [REAL.parent / "runs/a/x"]
         os.symlink(REAL.parent / "runs", "link")
         open("link/a/x", "a").write(" twice")
         assert open(REAL.parent / "runs/a/x").read() == "replaced twice"
@@ -269,7 +269,7 @@ def test_a_cache_that_the_program_names_is_really_written(project, tmp_path):
     source = f"""
         import datasets
         for cache in ({str(tmp_path / "cache")!r}, "own/cache", "."):
-            assert len(datasets.load_dataset("csv", data_files="rows.csv", cache_dir=cache)["train"])
+            assert datasets.load_dataset("csv", data_files="rows.csv", cache_dir=cache)["train"]
         open("own/other", "w").close()
         """
     assert "went on" in (message := project.ending(source)["message"]), message

@@ -1,7 +1,7 @@
-from pytest_hftrain.core.words import percent
 import pytest
 
 from pytest_hftrain.core.project import Project
+from pytest_hftrain.core.words import percent
 from pytest_hftrain.engine.catalog import CHECKS
 
 
@@ -70,4 +70,10 @@ def test_a_huge_time_limit_is_none(project):
 
 
 def test_a_share_is_never_rounded_to_none_or_all():
-    assert list(map(percent, (0, 3 / 988, 0.25, 0.9999, 1))) == ["0%", "0.3%", "25%", "99.99%", "100%"]
+    assert list(map(percent, (0, 3 / 988, 0.25, 0.9999, 1))) == [
+        "0%",
+        "0.3%",
+        "25%",
+        "99.99%",
+        "100%",
+    ]

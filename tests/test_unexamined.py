@@ -8,12 +8,12 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from harness import FAULTY, finding, findings, running
-from setups import collators, evaluations, gradients, losses, preferences, ranges, rows, tasks
+from harness import running
+from setups import tasks
 
 import pytest_hftrain
 from pytest_hftrain.core.finding import CannotJudge
-from pytest_hftrain.engine.catalog import CHECKS, REQUESTS
+from pytest_hftrain.engine.catalog import REQUESTS
 from pytest_hftrain.setup.bench import Bench
 
 DECLARED = {
@@ -70,7 +70,9 @@ class Sabotage:
             raise self.error or ValueError("from the model")
 
     def reaches(self, name, probe):
-        return name == probe or any(self.reaches(inner, probe) for inner in self.needs[name] - {name})
+        return name == probe or any(
+            self.reaches(inner, probe) for inner in self.needs[name] - {name}
+        )
 
     def examine(self, runner, check):
         self.stack = [check]
@@ -82,14 +84,22 @@ def test_no_check_passes_without_a_probe_that_it_needs(setup, monkeypatch):
     sabotage, wrong, struck = Sabotage(monkeypatch), [], set()
     names = [name for name, check in REQUESTS.items() if not check.is_review]
     hook = torch.nn.modules.module.register_module_forward_pre_hook(sabotage.strike)
-    with hook, running(setup, ranks=2, memory="1GiB") as (_, runner), runner.bench.sandbox.entered():
+    with (
+        hook,
+        running(setup, ranks=2, memory="1GiB") as (_, runner),
+        runner.bench.sandbox.entered(),
+    ):
         for name in names:
             sabotage.examine(runner, name)
         facts = runner.bench._facts
         for probe in sorted(set().union(*sabotage.needs.values())):
             needy = [name for name in names if sabotage.reaches(name, probe)]
             spared = {k: v for k, v in facts.items() if not sabotage.reaches(k[0], probe)}
-            for error in (TypeError("a slip"), CannotJudge("No way."), *[None] * (probe not in COSTLY)):
+            for error in (
+                TypeError("a slip"),
+                CannotJudge("No way."),
+                *[None] * (probe not in COSTLY),
+            ):
                 runner.bench._facts = dict(spared)
                 sabotage.victim, sabotage.error, sabotage.has_struck = probe, error, False
                 found = {name: sabotage.examine(runner, name).outcome for name in needy}
@@ -97,4 +107,5 @@ def test_no_check_passes_without_a_probe_that_it_needs(setup, monkeypatch):
                     struck.add(probe)
                     wrong += [(probe, error, name) for name in needy if found[name] == "passed"]
     print("MISSING", sorted(DECLARED - struck))
+    print(*wrong, sep="\n")
     assert wrong == []

@@ -76,9 +76,9 @@ class Patches(contextlib.ExitStack):
             self.set(module, name, routed)
         if self._holders[0] != len(sys.modules):
             self._holders = len(sys.modules), [(one, vars(one)) for one in _holders()]
-        for holder, held in [(one, own[name]) for one, own in self._holders[1] if name in own]:
-            is_static = type(held) is staticmethod and isinstance(holder, type)
-            held = held.__func__ if is_static else held
+        for holder, found in [(one, own[name]) for one, own in self._holders[1] if name in own]:
+            is_static = type(found) is staticmethod and isinstance(holder, type)
+            held = found.__func__ if is_static else found
             if held is not None and held is not routed and _unwrapped(held) is _unwrapped(before):
                 self.set(holder, name, routed)
 

@@ -1,7 +1,6 @@
 """Rows that do not load, or that load and teach the wrong thing."""
 
 import functools
-
 import math
 
 import kit
@@ -268,7 +267,9 @@ def summaries_cut_off():
 
 @sound("text_survives_encoding")
 def whole_summaries_padded_to_the_length_that_cuts_some_texts():
-    encode = functools.partial(kit.tokenizer(), truncation=True, padding="max_length", max_length=12)
+    encode = functools.partial(
+        kit.tokenizer(), truncation=True, padding="max_length", max_length=12
+    )
     rows = []
     for row in kit.reviews(24):
         ids = encode(f"{row['thing']} {row['mood']} </s>")["input_ids"]

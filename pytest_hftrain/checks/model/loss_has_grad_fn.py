@@ -76,6 +76,8 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
                 " class"
             ),
         )
+    if raised := probes.trace.trace(bench).raised:  # other checks count on this one to report it
+        raise bench.gap(raised)
     return passed(
         f"The first loss is {seen.losses[0]:.4g}, and its graph reaches the parameters.",
         loss=seen.losses[0],
