@@ -101,3 +101,10 @@ def example(project):
         TESTS.parent / "example_project", project.path, dirs_exist_ok=True, ignore=ignore
     )
     return project
+
+
+@pytest.fixture
+def card(monkeypatch):
+    import fake_gpu
+
+    return fake_gpu.install(monkeypatch)

@@ -8,12 +8,14 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from harness import running
+import transformers as tf
+from harness import FAULTY, finding, running
 from setups import tasks
 
 import pytest_hftrain
 from pytest_hftrain.core.finding import CannotJudge
-from pytest_hftrain.engine.catalog import REQUESTS
+from pytest_hftrain.engine.catalog import REQUESTS, STAGES
+from pytest_hftrain.probes import rehearsal
 from pytest_hftrain.setup.bench import Bench
 
 DECLARED = {
@@ -21,28 +23,39 @@ DECLARED = {
     for file in Path(pytest_hftrain.__file__).parent.rglob("*.py")
     for name in re.findall(r"^@probe\(.*\)\ndef (\w+)", file.read_text("utf-8"), re.M)
 }
-# These start processes. They are made to raise too, but what they give is not waited for.
-COSTLY = {"ranks.flight", "forecast.forecast"}
-
-
-def adapter_with_accumulation():
-    return kit.language_model(
-        net=tasks.lora(),
-        evaluation=kit.answers(8, 1),
-        gradient_accumulation_steps=2,
-        gradient_checkpointing=True,
-    )
-
-
-SETUPS = [tasks.sequence_classification, adapter_with_accumulation]
+# The probes that a sound setup does not need, and a faulty one that does.
+FOR_FAULTS = {
+    "accumulation.ignores_scale": "loss_function_ignores_the_count",
+    "cuts.backward_blowup": "square_root_at_zero",
+    "cuts.blowup": "logarithm_of_logits",
+    "cuts.cut_before": "forward_under_no_grad",
+    "examples._by_row": "seq2seq_targets_without_a_stop_token",
+    "independence.reads_pad_id": "decoder_classifier_looks_for_another_pad_id",
+    "labels._hot_counts": "tuned_threshold_on_logits",
+    "loader.repeats_for_each_worker": "stream_ignores_its_workers",
+    "loader.shares_randomness": "workers_copy_one_generator",
+    "objective.zero_factors": "loss_times_zero",
+    "ranges.beyond_reach": "similarities_up_to_five",
+    "ranges.raises": "dropout_layer_made_in_the_forward_pass",
+    "repairs.what_metrics_expected": "metric_given_logits",
+    "resuming.repeated": "counter_in_a_closure",
+    "targets.identical_pairs": "half_of_the_pairs_alike",
+    "values.not_finite": "tuned_threshold_on_logits",
+    "values.processor_settings": "pixels_divided_twice",
+}
+FOR_RANKS = {"ranks.own_epoch", "ranks.reference"}
+FOR_A_GPU = {"allocation.growth", "headroom.fits", "precision.comparison", "precision.steps"}
+STARTS_PROCESSES = {"ranks.flight", "forecast.forecast"}
+# For these, what the model raises is the fact. One check reports it, and blocks the others.
+REPORTED_BY = dict.fromkeys(["trace.trace", "rehearsal.rehearse"], "loss_has_grad_fn")
 
 
 class Sabotage:
     """Notes which probes each check needs, and has one of them fail."""
 
-    def __init__(self, patch):
+    def __init__(self, patch, left_out=STARTS_PROCESSES):
         self.needs, self.stack = collections.defaultdict(set), []
-        self.victim, self.error, self.has_struck = None, None, False
+        self.victim, self.error, self.struck = None, None, set()
         original = Bench.fact
 
         def fact(bench, work, doing, args):
@@ -50,9 +63,10 @@ class Sabotage:
 
             @functools.wraps(work)
             def sabotaged(*given):
-                if name in COSTLY and name != self.victim:
+                if self.error:
+                    self.strike()
+                if name in left_out:
                     raise CannotJudge("Left out.")
-                self.strike(unless=self.error is None)
                 return work(*given)
 
             self.needs[self.stack[-1]].add(name)
@@ -64,48 +78,90 @@ class Sabotage:
 
         patch.setattr(Bench, "fact", fact)
 
-    def strike(self, *_, unless=False):
-        if self.stack and self.stack[-1] == self.victim and not unless:
-            self.has_struck = True
+    def strike(self, *_):
+        if self.stack[-1] == self.victim:
+            self.struck.add((self.victim, self.error))
             raise self.error or ValueError("from the model")
 
     def reaches(self, name, probe):
-        return name == probe or any(
-            self.reaches(inner, probe) for inner in self.needs[name] - {name}
-        )
+        inner = self.needs[name] - {name}
+        return name == probe or any(self.reaches(one, probe) for one in inner)
 
-    def examine(self, runner, check):
+    def passes(self, runner, check):
         self.stack = [check]
-        return runner.examine(check)
+        return runner.examine(check).outcome == "passed"
+
+    def wrong_passes(self, setup, checks, probes, **settings):
+        """Return the passes without a probe that raised our error, gave up, or met the model's."""
+        self.victim, self.needs, wrong = None, collections.defaultdict(set), []
+        hook = torch.nn.modules.module.register_module_forward_pre_hook(self.strike)
+        with hook, running(setup, **settings) as (_, runner), runner.bench.sandbox.entered():
+            for check in checks:
+                self.passes(runner, check)
+            facts = runner.bench._facts
+            for probe in sorted(probes & set().union(*self.needs.values())):
+                needy = [check for check in checks if self.reaches(check, probe)]
+                spared = {
+                    key: fact for key, fact in facts.items() if not self.reaches(key[0], probe)
+                }
+                for error in (TypeError("a slip"), CannotJudge("No way."), None):
+                    runner.bench._facts, self.victim, self.error = dict(spared), probe, error
+                    asked = [REPORTED_BY[probe]] if probe in REPORTED_BY and not error else needy
+                    passed = [check for check in asked if self.passes(runner, check)]
+                    if (probe, error) in self.struck:
+                        wrong += [(probe, error, check) for check in passed]
+        return wrong
+
+    @property
+    def victims(self):
+        return {probe for probe, _ in self.struck}
 
 
-@pytest.mark.parametrize("setup", SETUPS)
-def test_no_check_passes_without_a_probe_that_it_needs(setup, monkeypatch):
-    sabotage, wrong, struck = Sabotage(monkeypatch), [], set()
-    names = [name for name, check in REQUESTS.items() if not check.is_review]
-    hook = torch.nn.modules.module.register_module_forward_pre_hook(sabotage.strike)
-    with (
-        hook,
-        running(setup, ranks=2, memory="1GiB") as (_, runner),
-        runner.bench.sandbox.entered(),
-    ):
-        for name in names:
-            sabotage.examine(runner, name)
-        facts = runner.bench._facts
-        for probe in sorted(set().union(*sabotage.needs.values())):
-            needy = [name for name in names if sabotage.reaches(name, probe)]
-            spared = {k: v for k, v in facts.items() if not sabotage.reaches(k[0], probe)}
-            for error in (
-                TypeError("a slip"),
-                CannotJudge("No way."),
-                *[None] * (probe not in COSTLY),
-            ):
-                runner.bench._facts = dict(spared)
-                sabotage.victim, sabotage.error, sabotage.has_struck = probe, error, False
-                found = {name: sabotage.examine(runner, name).outcome for name in needy}
-                if sabotage.has_struck:
-                    struck.add(probe)
-                    wrong += [(probe, error, name) for name in needy if found[name] == "passed"]
-    print("MISSING", sorted(DECLARED - struck))
-    print(*wrong, sep="\n")
-    assert wrong == []
+def adapter_with_accumulation():
+    return kit.language_model(
+        net=tasks.lora(), evaluation=kit.answers(8, 1), gradient_accumulation_steps=2
+    )
+
+
+def test_the_probes_of_sound_setups(monkeypatch):
+    sabotage, checks = Sabotage(monkeypatch), [n for n, c in REQUESTS.items() if not c.is_review]
+    probes = DECLARED - FOR_FAULTS.keys() - FOR_RANKS - FOR_A_GPU
+    for setup in (tasks.sequence_classification, adapter_with_accumulation):
+        assert sabotage.wrong_passes(setup, checks, probes, ranks=2, memory="1GiB") == []
+    assert probes <= sabotage.victims
+
+
+@pytest.mark.parametrize(("probe", "setup"), FOR_FAULTS.items())
+def test_a_probe_that_a_fault_needs(probe, setup, monkeypatch):
+    (case,) = (case for case in FAULTY if case.factory.__name__ == setup)
+    for library in case.needs:
+        pytest.importorskip(*library.split(">="))
+    sabotage = Sabotage(monkeypatch)
+    assert sabotage.wrong_passes(case.factory, case.checks, {probe}, **case.settings) == []
+    assert sabotage.victims == {probe}
+
+
+def test_the_probes_of_a_gpu(card, monkeypatch):
+    sabotage, setup = Sabotage(monkeypatch), lambda: kit.classifier(bf16=True, use_cpu=True)
+    assert sabotage.wrong_passes(setup, STAGES["gpu"], FOR_A_GPU) == []
+    assert sabotage.victims == FOR_A_GPU
+
+
+@pytest.mark.slow
+def test_the_probes_of_ranks(monkeypatch):
+    sabotage = Sabotage(monkeypatch, left_out=())
+    settings = dict(target="on_ranks:sound", ranks=2)
+    assert sabotage.wrong_passes(None, STAGES["ranks"], FOR_RANKS, **settings) == []
+    assert sabotage.victims == FOR_RANKS
+
+
+def test_a_slip_of_ours_inside_the_users_run_is_an_error(monkeypatch):
+    monkeypatch.setattr(rehearsal, "STEPS", None)  # a callback compares it with the step
+    found = finding(kit.classifier, "loss_has_grad_fn")
+    assert (found.outcome, "pytest-hftrain itself failed" in found.headline) == ("errored", True)
+
+
+def test_a_patch_whose_target_has_gone_says_so(monkeypatch):
+    monkeypatch.delattr(tf.trainer_callback.CallbackHandler, "add_callback")
+    found = finding(kit.classifier, "trainer_builds")
+    assert (found.outcome, "CallbackHandler.add_callback" in found.headline) == ("errored", True)
