@@ -40,6 +40,8 @@ def contents(folder):
 
 def findings(factory, names=CHECKS, **settings):
     names = list(names)
+    if settings.get("record"):  # pytest's own process would write the file, outside the sandbox
+        settings["writable"] = [settings["baseline"]]
     with running(factory, **settings) as (chosen, runner):
         verdicts = Verdicts(chosen, REQUESTS, runner.examine, names)
         with runner.bench.sandbox.entered():  # once, as in a worker

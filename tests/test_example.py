@@ -15,13 +15,13 @@ def alarms(checks):
 @pytest.mark.smoke
 def test_it_passes_offline(example, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    result, setups = example.check("-v", fresh=True)
+    result, setups = example.check("-rp", fresh=True)
     assert result.ret == 0
     assert {name: alarms(checks) for name, checks in setups.items()} == {
         "classifier": [],
         "chat": [],
     }
-    result.stdout.fnmatch_lines(["*test_the_loss_is_on_the_answers_alone?chat? PASSED*"])
+    result.stdout.fnmatch_lines(["PASSED *test_the_loss_is_on_the_answers_alone?chat?"])
     assert not (example.path / "tokenizer.json").exists()
 
 

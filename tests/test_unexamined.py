@@ -79,7 +79,7 @@ class Sabotage:
         patch.setattr(Bench, "fact", fact)
 
     def strike(self, *_):
-        if self.stack[-1] == self.victim:
+        if self.stack[-1:] == [self.victim]:
             self.struck.add((self.victim, self.error))
             raise self.error or ValueError("from the model")
 
@@ -137,7 +137,8 @@ def test_a_probe_that_a_fault_needs(probe, setup, monkeypatch):
     for library in case.needs:
         pytest.importorskip(*library.split(">="))
     sabotage = Sabotage(monkeypatch)
-    assert sabotage.wrong_passes(case.factory, case.checks, {probe}, **case.settings) == []
+    checks = [*case.checks, *STAGES["data"]]
+    assert sabotage.wrong_passes(case.factory, checks, {probe}, **case.settings) == []
     assert sabotage.victims == {probe}
 
 
@@ -163,5 +164,6 @@ def test_a_slip_of_ours_inside_the_users_run_is_an_error(monkeypatch):
 
 def test_a_patch_whose_target_has_gone_says_so(monkeypatch):
     monkeypatch.delattr(tf.trainer_callback.CallbackHandler, "add_callback")
-    found = finding(kit.classifier, "trainer_builds")
+    with running(kit.classifier) as (_, runner):
+        found = runner.examine("trainer_builds")
     assert (found.outcome, "CallbackHandler.add_callback" in found.headline) == ("errored", True)

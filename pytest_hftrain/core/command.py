@@ -80,7 +80,7 @@ def parse(target: str, cwd: Path) -> Command:
     if len(words) > 1 and words[0] == "-m":
         command.place, command.is_module, command.arguments = words[1], True, words[2:]
         return command
-    ends = [n for n, word in enumerate(words, 1) if word.endswith(_PROGRAM_FILES)]
+    ends = [n for n, word in enumerate(words, 1) if word.lower().endswith(_PROGRAM_FILES)]
     if not ends or (ends[0] > 1 and not (cwd / " ".join(words[: ends[0]])).is_file()):
         raise CommandError(f"{target!r} names no script, notebook, -m module or factory.")
     command.place, command.arguments = " ".join(words[: ends[0]]), words[ends[0] :]

@@ -43,7 +43,10 @@ _STANDARD = {
         _first("mode", "file"),
     ),
     "os:open": _first("mode"),
-    **{f"os:{name}": _first("read") for name in ("access", "readlink", "listxattr", "getxattr")},
+    **{
+        f"os:{name}": _first("read")
+        for name in ("access", "readlink", "listxattr", "getxattr", "statvfs", "pathconf")
+    },
     "os:listdir": _first("list"),
     **{f"os:{name}": _first("name") for name in ("mkdir", "remove", "unlink", "rmdir")},
     **{
