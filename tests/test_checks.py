@@ -118,7 +118,11 @@ COMPARISONS = (
 def test_comparisons_give_the_same_verdicts_on_bfloat16_weights(case):
     def in_bfloat16():
         trainer = case.factory()
-        trainer.model.bfloat16()
+        weights = [p for p in trainer.model.parameters() if p.is_floating_point()]
+        has_adapter = hasattr(trainer.model, "peft_config")  # which PEFT keeps in float32
+        for weight in (p for p in weights if not (has_adapter and p.requires_grad)):
+            weight.data = weight.data.bfloat16()
+        trainer.args.learning_rate = max(trainer.args.learning_rate, 1e-3)  # or it rounds away
         return trainer
 
     for library in case.needs:
@@ -126,6 +130,13 @@ def test_comparisons_give_the_same_verdicts_on_bfloat16_weights(case):
     names = set(case.checks) & set(COMPARISONS)
     for found in findings(in_bfloat16, names, **case.settings).values():
         assert found.outcome == (case.outcome if case in FAULTY else "passed"), found.message
+
+
+def test_an_adapter_in_bfloat16_that_is_loaded_as_float32_reloads():
+    def make():
+        return kit.language_model(net=setups.tasks.lora(use_dora=True).bfloat16())
+
+    assert finding(make, "checkpoint_reloads").outcome == "passed"
 
 
 @pytest.mark.parametrize("seed", range(5))

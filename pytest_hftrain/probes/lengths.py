@@ -121,8 +121,10 @@ def _limit_by_trial(bench: Bench, column: str, width: int, row: int, split: Spli
     if states_limits or traced.raised or not traced.may_crop or width > _LONGEST_TRIAL:
         return None
     fits, fails = min(trace.WIDTH, width), width
-    if not raises(bench, split, (row,), None) or raises(bench, split, (row,), fits):
+    if not raises(bench, split, (row,), None):
         return None
+    if at_any_length := raises(bench, split, (row,), fits):
+        raise bench.gap(at_any_length)
     while fails - fits > 1:
         middle = (fits + fails) // 2
         fits, fails = (fits, middle) if raises(bench, split, (row,), middle) else (middle, fails)

@@ -50,6 +50,7 @@ def reload(bench: Bench) -> Reload:
 
 def _reload(trainer: Any, run: rehearsal.Rehearsal, has_adapter: bool, found: Reload) -> None:
     saved, model = run.saved, None
+    dtypes = {parameter.dtype for parameter in trainer.model.parameters()}
     config = getattr(trainer.model, "active_peft_config", None)
     learns_prompt = getattr(config, "is_prompt_learning", False)
     if isinstance(trainer.model, PreTrainedModel) and not has_adapter:
@@ -80,8 +81,10 @@ def _reload(trainer: Any, run: rehearsal.Rehearsal, has_adapter: bool, found: Re
     )
     if saved.outputs is None:
         return
-    # The same weights in the same kernels give the same bits. A saved prompt takes other kernels.
-    is_exact = trainer.args.device.type == "cpu" and not learns_prompt
+    # The same weights in the same kernels give the same bits. A saved prompt takes other kernels,
+    # and so does a 16-bit adapter, which PEFT loads as float32.
+    is_recast = dtypes != {parameter.dtype for parameter in model.parameters()}
+    is_exact = trainer.args.device.type == "cpu" and not learns_prompt and not is_recast
     found.effect = _effect(trainer, model, run, _HARMLESS, is_exact)
     if has_adapter and _merge(model):
         found.merged_effect = _effect(trainer, model, run, 2 * _HARMLESS, is_exact=False)

@@ -351,7 +351,7 @@ def plateau_scheduler_watches_for_a_fall():
     return watching(kit.accuracy, "accuracy", lr_scheduler_type="reduce_lr_on_plateau")
 
 
-@fault("evaluation_runs", r"prediction_loss_only=False")
+@fault("evaluation_runs", r"prediction_loss_only=False", "warned")
 def metrics_switched_off():
     return tasks.sequence_classification(prediction_loss_only=True)
 
