@@ -118,11 +118,14 @@ COMPARISONS = (
 def test_comparisons_give_the_same_verdicts_on_bfloat16_weights(case):
     def in_bfloat16():
         trainer = case.factory()
-        weights = [p for p in trainer.model.parameters() if p.is_floating_point()]
         has_adapter = hasattr(trainer.model, "peft_config")  # which PEFT keeps in float32
-        for weight in (p for p in weights if not (has_adapter and p.requires_grad)):
-            weight.data = weight.data.bfloat16()
-        trainer.args.learning_rate = max(trainer.args.learning_rate, 1e-3)  # or it rounds away
+        for name, weight in trainer.model.named_parameters():
+            is_adapters = has_adapter and weight.requires_grad and "norm" not in name
+            if weight.is_floating_point() and not is_adapters:
+                weight.data = weight.data.bfloat16()
+        trainer.args.learning_rate = max(trainer.args.learning_rate, 1e-2)  # or it rounds away
+        for group in trainer.optimizer.param_groups if trainer.optimizer else ():
+            group["lr"] = 0.5
         return trainer
 
     for library in case.needs:

@@ -21,7 +21,7 @@ from pytest_hftrain.probes.sequences import Tokens, sequences_of
 from pytest_hftrain.probes.splits import Split
 from pytest_hftrain.probes.stored import Stored
 from pytest_hftrain.setup.bench import Bench, probe, seeded
-from pytest_hftrain.tasks.task import IGNORE, MaskedTokens, Task
+from pytest_hftrain.tasks.task import IGNORE, MaskedTokens, Task, TokenClassification
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,9 @@ def _change(bench: Bench, split: Split, task: Task, rows: list[int]) -> Change |
     singles = [found for found in alone if isinstance(found, Example)]
     if together is None or len(singles) < len(rows) or len(rows) < 2:
         return None
+    shapes = together.shapes
+    if not task.is_known and task.tokens and shapes.get(task.targets) == shapes.get(task.tokens):
+        task = TokenClassification(task.tokens, task.mask, task.targets)  # they are padded alike
     change = _compare(task, singles, together)
     # Mixing and random masks are by design. A masked model's text can be told from its labels.
     is_told = isinstance(task, MaskedTokens) and any(

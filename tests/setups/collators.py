@@ -310,3 +310,16 @@ def candidates_flattened_for_ranking():
         kind=kit.with_loss(loss),
         remove_unused_columns=False,
     )
+
+
+@sound("collator_preserves_rows", task_is_known=False)
+def padded_labels_of_a_model_that_gives_only_its_loss():
+    class Opaque(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = kit.model("llama", "CausalLM")
+
+        def forward(self, input_ids, attention_mask, labels):
+            return dict(loss=self.inner(input_ids, attention_mask, labels=labels).loss)
+
+    return kit.language_model(net=Opaque())
