@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import platform
 import subprocess
 from importlib import metadata
@@ -11,6 +12,9 @@ _LIBRARIES = (
     "pytest-hftrain", "torch", "transformers", "accelerate", "peft", "datasets", "tokenizers",
     "trl", "bitsandbytes", "sentence-transformers",
 )  # fmt: skip
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+NO_GPU = "-1"
+"""An empty value would unset the variable on Windows."""
 
 
 def library_versions() -> dict[str, str]:
@@ -37,3 +41,8 @@ def cards() -> list[tuple[str, str]]:
     except (OSError, subprocess.SubprocessError):
         return []
     return [line.rpartition(", ")[::2] for line in lines.stdout.splitlines()]
+
+
+def named_gpus(visible: str) -> list[str]:
+    """Return the GPUs in a value of CUDA_VISIBLE_DEVICES. CUDA stops at a negative number."""
+    return list(itertools.takewhile(lambda name: name[0] != "-", visible.replace(",", " ").split()))

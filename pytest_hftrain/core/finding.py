@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from pytest_hftrain.core.secrets import redacted
 from pytest_hftrain.core.words import printable, shortened
 
 LONGEST_MESSAGE = 1200
+_OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED|DefaultCPUAllocator|^MemoryError")
 
 
 class Outcome(str, enum.Enum):
@@ -43,6 +45,15 @@ class CannotJudge(Exception):
 
 class DoesNotApply(CannotJudge):
     """The setup has nothing of the kind to examine."""
+
+
+class OutOfMemory(CannotJudge):
+    """A probe did not fit. Only the check of the real batch may hold that against the setup."""
+
+
+def is_out_of_memory(error: object) -> bool:
+    """Return whether an exception, or its text, is an allocator's refusal on any device."""
+    return bool(_OUT_OF_MEMORY.search(str(error))) or isinstance(error, MemoryError)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from pytest_hftrain.core.finding import (
     Outcome,
     errored,
     failed,
+    is_out_of_memory,
     skipped,
     unexamined,
 )
@@ -60,6 +61,8 @@ def _judge(bench: Bench, name: str) -> Finding:
     except NoVerdict as ending:
         return errored(ending.obstacle, ending.raised, ending.output)
     except USER_ERRORS as error:
+        if is_out_of_memory(error):
+            return unexamined(bench.lack_of_memory().reason)
         raised = bench.sandbox.raised(error)
         return errored(raised.obstacle or OWN_FAULT, raised, traceback.format_exc())
 
@@ -67,6 +70,6 @@ def _judge(bench: Bench, name: str) -> Finding:
 def _device_fault(fault: DeviceFault) -> Finding:
     return failed(
         f"A kernel failed on the GPU while {fault.doing}.",
-        fix="run the same check with CUDA_VISIBLE_DEVICES= for an error that names the value",
+        fix="run the same check with CUDA_VISIBLE_DEVICES=-1 for an error that names the value",
         raised=fault.raised,
     )

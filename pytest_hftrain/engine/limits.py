@@ -6,7 +6,7 @@ import dataclasses
 import re
 
 from pytest_hftrain.checks import Check
-from pytest_hftrain.core.finding import Finding, Outcome, Quote, unexamined
+from pytest_hftrain.core.finding import Finding, Outcome, Quote, is_out_of_memory, unexamined
 from pytest_hftrain.setup.bench import Bench
 from pytest_hftrain.setup.substitutes import lacks_gpu
 
@@ -95,6 +95,9 @@ def without_false_blame(bench: Bench, finding: Finding) -> Finding:
             "This setup cannot run without a GPU, and there is none here, so there is no verdict."
         )
         fix = "check it on a CUDA runner, or take that step only if torch.cuda.is_available()"
+    elif is_out_of_memory(raised) and (sharding := bench.sandbox.substitutes.sharding):
+        headline = f"Without {sharding} the model does not fit here, so there is no verdict."
+        fix = "check it with --hftrain-shrink"
     elif (
         raised.startswith("Obstacle:")
         or any(_gist(error)[:40] in _gist(raised) for error in stand_ins.own_errors)

@@ -25,9 +25,9 @@ class Turn:
 
     def take(self, settings: Settings) -> None:
         """Wait for every card that the setup can see, always in the same order."""
-        visible = {**os.environ, **settings.env}.get("CUDA_VISIBLE_DEVICES")
-        named = self._cards if visible is None else visible.replace(",", " ").split()
-        by_number = all(card.lstrip("-").isdigit() for card in named)
+        visible = {**os.environ, **settings.env}.get(environment.VISIBLE_GPUS)
+        named = self._cards if visible is None else environment.named_gpus(visible)
+        by_number = all(card.isdigit() for card in named)
         for card in self._cards:
             if card in named or not by_number:
                 self._held.enter_context(FileLock(self._folder / f"hftrain-card-{card}.lock"))

@@ -16,7 +16,7 @@ from pytest_hftrain.probes.live import Live, inside_training, replaced
 from pytest_hftrain.probes.splits import train_split
 from pytest_hftrain.probes.updates import excerpt, inner_optimizer, loss_scale
 from pytest_hftrain.setup import internals
-from pytest_hftrain.setup.bench import Bench, probe, seeded
+from pytest_hftrain.setup.bench import Bench, probe
 from pytest_hftrain.setup.patches import Patches
 
 # Below these, a gradient that differs does no harm that could be seen.
@@ -24,9 +24,7 @@ _HARMLESS_RECOMPUTING, _HARMLESS_WEIGHTING = 0.01, 0.2
 
 
 def gradient(live: Live, batches: Sequence[Any]) -> torch.Tensor:
-    live.model.zero_grad()
-    with seeded():
-        live.update(batches)
+    live.finite_update(batches)
     return present_gradient(live)
 
 

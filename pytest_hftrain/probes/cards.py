@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -64,15 +65,17 @@ def require_in_use(trainer: Any) -> None:
 
 @contextlib.contextmanager
 def watched(trainer: Any) -> Iterator[list[Card]]:
-    """Yield the cards that hold the model, or a replica of it."""
+    """Yield the cards that hold the model."""
     holding = {p.device.index for p in trainer.model.parameters() if p.device.type == "cuda"}
-    yield [_Cuda(index) for index in sorted(holding | set(range(trainer.args.n_gpu)))]
+    yield [_Cuda(index) for index in sorted(holding)]
+
+
+def spare_bytes(trainer: Any) -> float:
+    """Return what the fullest card still has room for; without one, no limit."""
+    with watched(trainer) as found:
+        return min((card.room() - card.allocated() for card in found), default=math.inf)
 
 
 def vacate() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-
-
-def is_out_of_memory(text: str) -> bool:
-    return "out of memory" in text or "ALLOC_FAILED" in text

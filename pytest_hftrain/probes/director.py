@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from transformers import TrainerCallback
 
 from pytest_hftrain.probes import scripting
 from pytest_hftrain.probes.splits import train_split
+from pytest_hftrain.probes.updates import limit_loss_scale
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench, reseed
 
@@ -63,11 +65,28 @@ class Director(TrainerCallback):  # type: ignore[misc]
         control.should_evaluate = control.should_save = False
 
 
-def stage(bench: Bench, trainer: Any, updates: Updates, callbacks: Sequence[Any]) -> None:
-    """Without `updates`, the trainer's own loader stays in place."""
+class _SettledScale(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, trainer: Any, scale: float) -> None:
+        self._trainer, self._scale = trainer, scale
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        limit_loss_scale(self._trainer, self._scale)  # a resumed run has loaded its own by now
+
+
+def stage(
+    bench: Bench,
+    trainer: Any,
+    updates: Updates,
+    callbacks: Sequence[Any],
+    loss_scale: float = math.inf,
+) -> None:
+    """Without `updates`, the trainer's own loader stays in place.
+
+    A loss scaler starts at `loss_scale` at most: a short run has no steps to spare for its search.
+    """
     scripting.prepare(bench, trainer)
     if updates:
         scripting.script(bench, trainer, train_split(bench), updates)
     else:
         internals.shorten_rollouts(trainer)
-    trainer.callback_handler.callbacks += callbacks
+    trainer.callback_handler.callbacks += [_SettledScale(trainer, loss_scale), *callbacks]

@@ -6,6 +6,7 @@ import dataclasses
 import pickle
 from dataclasses import dataclass
 
+from pytest_hftrain.core.environment import NO_GPU, VISIBLE_GPUS
 from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.core.words import bytes_in
 from pytest_hftrain.probes import evaluation, gathering, satellite, trace, worst
@@ -41,10 +42,8 @@ def forecast(bench: Bench) -> Forecast:
         bench,
         "pytest_hftrain.probes.forecaster",
         pickle.dumps(brief),
-        {},
-        settings=dataclasses.replace(
-            bench.settings, shrink=False, env={**bench.settings.env, "CUDA_VISIBLE_DEVICES": ""}
-        ),
+        {VISIBLE_GPUS: NO_GPU},
+        settings=dataclasses.replace(bench.settings, shrink=False),
         prepares=True,
     )
     (report,) = flight.reports
@@ -61,7 +60,7 @@ def _brief(bench: Bench) -> Brief:
     arguments, traced, train = bench.trainer.args, trace.trace(bench), train_split(bench)
     rows = {}
     for split in (train, *evaluation.evaluation_splits(bench)):
-        rows[split.name] = worst.rows(bench, split)[: split.batch_size // max(arguments.n_gpu, 1)]
+        rows[split.name] = worst.rows(bench, split)
     tokens = columns_of(worst.batch(bench, train, rows["train"])).get(traced.task.tokens)
     stays_on_the_device = not arguments.eval_accumulation_steps
     return Brief(

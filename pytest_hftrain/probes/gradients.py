@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pytest_hftrain.probes.updates import may_overflow
 from pytest_hftrain.setup.patches import Patches
 from pytest_hftrain.setup.reach import reachable
 
@@ -76,7 +77,7 @@ class GradientWatch:
         facts.trainable |= {n: p.numel() for n, p in model.named_parameters() if p.requires_grad}
         if not isinstance(loss, torch.Tensor):
             facts.odd_loss = "None" if loss is None else f"a {type(loss).__name__}"
-        elif loss.numel() > max(self._trainer.args.n_gpu, 1):
+        elif loss.numel() > 1:
             facts.odd_loss = f"a tensor of shape {tuple(loss.shape)}"
         else:
             facts.losses.append(loss.detach().float().mean().item())
@@ -131,6 +132,6 @@ class GradientWatch:
             if lowest or highest:
                 facts.nonzero.add(name)
         # A loss scaler overflows on purpose, until it has found its scale.
-        is_scaled = getattr(self._trainer.accelerator, "scaler", None) is not None
-        if not facts.not_finite and not is_scaled and all(map(math.isfinite, facts.losses)):
+        is_expected = may_overflow(self._trainer)
+        if not facts.not_finite and not is_expected and all(map(math.isfinite, facts.losses)):
             facts.not_finite = broken

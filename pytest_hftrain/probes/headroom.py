@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from pytest_hftrain.core.finding import CannotJudge, Raised
+from pytest_hftrain.core.finding import CannotJudge, Raised, is_out_of_memory
 from pytest_hftrain.probes import cards, evaluation, picks, trace, worst
 from pytest_hftrain.probes.live import Live, attempt_in_training
 from pytest_hftrain.probes.splits import Split, train_split
@@ -43,11 +45,10 @@ def _fit(bench: Bench, split: Split) -> Fit:
     passes = min(bench.trainer.args.gradient_accumulation_steps, 2)
     small = picks.first_batch(bench)
 
-    def attempt(count: int) -> Raised | None:
-        given = worst.batch(bench, split, rows[:count])
-
-        def run(live: Live) -> None:
-            with cards.watched(live.trainer) as found:
+    def measure(given: Any, live: Live) -> bool:
+        """Return whether the batch fits. Here alone, running out of memory is a fact."""
+        with cards.watched(live.trainer) as found:
+            try:
                 live.bare_update(small)
                 worst.allocate_optimizer_state(live)
                 gc.collect()
@@ -58,23 +59,29 @@ def _fit(bench: Bench, split: Split) -> Fit:
                     live.step_optimizer()
                 else:
                     worst.predict(live, given)
-                uses[:] = [Use(card.name, card.peak(), card.room()) for card in found]
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    return False
+                raise
+            uses[:] = [Use(card.name, card.peak(), card.room()) for card in found]
+        return True
 
+    def attempt(count: int) -> bool | Raised:
+        given = worst.batch(bench, split, rows[:count])
         bench.progress(f"running the {count} longest {split.name} rows")
-        return attempt_in_training(bench, small, run)
+        return attempt_in_training(bench, small, functools.partial(measure, given))
 
-    raised = attempt(len(rows))
-    if raised is None or not cards.is_out_of_memory(raised.text):
-        return Fit(split, rows, len(rows), uses, raised)
+    if outcome := attempt(len(rows)):
+        return Fit(split, rows, len(rows), uses, outcome if isinstance(outcome, Raised) else None)
     largest = _bisect(len(rows), attempt) if trace.trace(bench).may_shrink else 0
     return Fit(split, rows, largest, uses)
 
 
-def _bisect(too_many: int, attempt: Callable[[int], Raised | None]) -> int:
+def _bisect(too_many: int, attempt: Callable[[int], bool | Raised]) -> int:
     enough = 0
     while too_many - enough > 1:
         middle = (enough + too_many) // 2
-        enough, too_many = (enough, middle) if attempt(middle) else (middle, too_many)
+        enough, too_many = (middle, too_many) if attempt(middle) is True else (enough, middle)
     return enough
 
 

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.core.finding import Raised, is_out_of_memory
 from pytest_hftrain.probes import noise
 from pytest_hftrain.probes.batches import columns_of, copied
 from pytest_hftrain.probes.scripting import prepare, script
 from pytest_hftrain.probes.splits import train_split
-from pytest_hftrain.probes.updates import loss_scale
+from pytest_hftrain.probes.updates import limit_loss_scale, loss_scale, may_overflow
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench, seeded
 from pytest_hftrain.setup.patches import Patches
@@ -81,6 +81,22 @@ class Live:
         extra = internals.step_arguments(self.trainer, moved)
         return [self._one_pass(batch, extra, backward) for batch in moved]
 
+    def finite_update(self, batches: Sequence[Any]) -> list[Pass]:
+        """Take one update's gradients afresh, lowering the loss scale while they overflow."""
+        while True:
+            self.model.zero_grad()
+            with seeded():
+                trips = self.update(batches)
+            if not may_overflow(self.trainer) or not self._has_overflowed(trips):
+                return trips
+            del trips
+            limit_loss_scale(self.trainer, loss_scale(self.trainer) / 2)
+
+    def _has_overflowed(self, trips: Sequence[Pass]) -> bool:
+        gradients = (p.grad.to_dense() for p in self.model.parameters() if p.grad is not None)
+        has_loss = all(trip.loss is not None and trip.loss.isfinite().all() for trip in trips)
+        return has_loss and not all(gradient.isfinite().all() for gradient in gradients)
+
     def bare_update(self, batch: Any) -> None:
         """Run the step unwatched, so that it holds no more memory than in the real run."""
         moved = internals.prepare_inputs(self.trainer, copied(batch))
@@ -137,7 +153,9 @@ class Live:
         try:
             with torch.no_grad():
                 return scores_of(self.model(*trip.call.args, **inputs))
-        except (TypeError, ValueError, AttributeError, RuntimeError, IndexError, KeyError):
+        except (TypeError, ValueError, AttributeError, RuntimeError, IndexError, KeyError) as error:
+            if is_out_of_memory(error):
+                raise
             return None  # this model cannot run without its targets
 
     def scores_for(self, batch: Any) -> torch.Tensor | None:

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from psutil import virtual_memory
 
 from pytest_hftrain.core.finding import CannotJudge, Raised
-from pytest_hftrain.probes import examples, picks, trace
+from pytest_hftrain.probes import cards, examples, picks, trace
 from pytest_hftrain.probes.live import Live, Pass, attempt_in_training
 from pytest_hftrain.probes.splits import train_split
-from pytest_hftrain.setup.bench import Bench, probe, seeded
+from pytest_hftrain.probes.updates import loss_scale
+from pytest_hftrain.setup.bench import Bench, probe
+from pytest_hftrain.setup.rewind import restored
 from pytest_hftrain.tasks.task import Rollouts, Task
 
 _WIDTH = 32
@@ -27,6 +30,8 @@ _GAIN_RATE = 0.1
 # The last attempt goes on while its loss still falls, up to this many times its steps.
 _MOST_OVERTIME = 3
 _LARGE_VOCABULARY = 20_000
+# A float32 copy, its gradient and two moments.
+_BYTES_A_WEIGHT = 16
 # Without an accuracy to go by, the batch counts as learned when this share of the loss is gone.
 _ENOUGH_DROP, _ENOUGH_FOR_ANSWERS = 0.9, 0.5
 
@@ -121,10 +126,15 @@ class _Learner:
     meant for thousands of steps. Each weight starts at a rate that is inverse to its fan-in.
     """
 
-    def __init__(self, parameters: list[torch.nn.Parameter], most_boost: float, task: Task) -> None:
+    def __init__(
+        self, parameters: list[torch.nn.Parameter], most_boost: float, task: Task, on_host: bool
+    ) -> None:
         self._most_boost = most_boost
         self._parameters = parameters
-        self._masters = [p.data if p.dtype == torch.float32 else p.data.float() for p in parameters]
+        self._masters = [
+            p.data.to("cpu", torch.float32, copy=True) if on_host else p.data.float()
+            for p in parameters
+        ]
         widths = sorted(p[0].numel() for p in parameters if p.ndim > 1) or [64]
         usual = max(widths[len(widths) // 2], 32)
         groups: dict[float, list[torch.Tensor]] = {}
@@ -145,7 +155,7 @@ class _Learner:
         )
         self._boost, self._last_loss = 1.0, math.inf
 
-    def step(self, loss: float) -> None:
+    def step(self, loss: float, scale: float) -> None:
         rose = loss > self._last_loss + 0.02 * abs(self._last_loss)
         self._boost = self._boost / 2 if rose else min(self._boost * 1.4, self._most_boost)
         self._last_loss = loss
@@ -154,29 +164,41 @@ class _Learner:
         for parameter, master in zip(self._parameters, self._masters, strict=True):
             gradient, parameter.grad = parameter.grad, None
             if gradient is not None:
-                gradient = gradient.to_dense().float().contiguous().nan_to_num_(0, 0, 0)
+                gradient = (
+                    gradient.to_dense().to(master).contiguous().nan_to_num_(0, 0, 0).div_(scale)
+                )
             master.grad = gradient
         self._adam.step()
         for parameter, master in zip(self._parameters, self._masters, strict=True):
             master.grad = None
-            if parameter.dtype != torch.float32:
+            if parameter.data_ptr() != master.data_ptr():
                 parameter.data.copy_(master)
 
 
 def _fit(bench: Bench, task: Task, batch: Any, attempt: Attempt, is_last: bool, live: Live) -> None:
     live.silence_noise()
-    for parameter in live.model.parameters() if attempt.unfrozen else ():
-        if parameter.is_floating_point() and not parameter.requires_grad:
-            parameter.data = parameter.data.clone()  # the rewind puts the original back
+    frozen = [p for p in live.model.parameters() if p.is_floating_point() and not p.requires_grad]
+    thawed = frozen if attempt.unfrozen else []
+    with restored(thawed):
+        for parameter in thawed:
             parameter.requires_grad_(True)
-    if not is_last:
-        _spare_large_tables(live.model)
+        if not is_last:
+            _spare_large_tables(live.model)
+        _learn(bench, task, batch, attempt, is_last, live)
+
+
+def _learn(
+    bench: Bench, task: Task, batch: Any, attempt: Attempt, is_last: bool, live: Live
+) -> None:
     trained = [p for p in live.model.parameters() if p.requires_grad]
-    learner = _Learner(trained, attempt.most_boost, task)
+    needed = _BYTES_A_WEIGHT * sum(p.numel() for p in trained)
+    on_host = needed > cards.spare_bytes(live.trainer) / 2  # the rest is for the activations
+    if (on_host or live.trainer.args.device.type == "cpu") and needed > virtual_memory().available:
+        raise bench.lack_of_memory()  # the system would kill the worker, and not raise
+    learner = _Learner(trained, attempt.most_boost, task, on_host)
     has_overtime = is_last and task.measure == "accuracy"
     for step in range(attempt.most_steps * (_MOST_OVERTIME if has_overtime else 1) + 1):
-        with seeded():  # what noise is left is then the same at every step
-            trip = live.update([batch])[0]
+        trip = live.finite_update([batch])[0]
         loss = trip.loss.detach().float().mean().item()
         if not math.isfinite(loss):
             return
@@ -185,7 +207,7 @@ def _fit(bench: Bench, task: Task, batch: Any, attempt: Attempt, is_last: bool, 
         if attempt.fitted or (attempt.has_stalled and (not is_last or step >= attempt.most_steps)):
             return
         bench.progress(f"overfitting one batch, step {step + 1}, loss {loss:.3g}")
-        learner.step(loss)
+        learner.step(loss, loss_scale(live.trainer))
 
 
 def _spare_large_tables(model: Any) -> None:

@@ -82,12 +82,7 @@ def comparison(bench: Bench) -> Comparison | Raised:
     batch = _batches(bench)[0]
 
     def measure(live: Live, given: Any) -> tuple[float, torch.Tensor]:
-        scaler = getattr(live.trainer.accelerator, "scaler", None)
-        for _ in range(_MOST_STEPS):
-            gradient = accumulation.gradient(live, [given])
-            if scaler is None or gradient.isfinite().all():
-                break
-            scaler.update(scaler.get_scale() / 2)
+        gradient = accumulation.gradient(live, [given])
         assert live.last
         return live.last.loss.detach().float().mean().item(), gradient
 

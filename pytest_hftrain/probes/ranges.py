@@ -79,7 +79,7 @@ def confirms(bench: Bench, found: Scan, outcome: Raised | bool | None) -> bool:
     usual = trace.trace(bench).raised
     has_sound_rows = all(hits.share < 0.5 for hits in found.broken)
     is_usual = usual and (usual.kind, usual.frames[-1:]) == (outcome.kind, outcome.frames[-1:])
-    if "out of memory" in outcome.text or (has_sound_rows and is_usual):
+    if has_sound_rows and is_usual:
         raise bench.gap(outcome)
     return True
 

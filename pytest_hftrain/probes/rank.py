@@ -32,6 +32,7 @@ class Brief:
     may_crop: bool
     evaluation_rows: Mapping[str, list[int]]
     evaluation_batch_size: int | None
+    loss_scale: float
     batches: list[Any]
     """One for each rank, to take the gradient of; none where the trainer makes its own."""
     weights: Mapping[str, torch.Tensor]
@@ -130,7 +131,7 @@ def _train(
             facts.written.add(os.path.abspath(args[0]).removeprefix(folder + os.sep))
 
     director = Director(bench, lambda step: step >= _STEPS, evaluates=plan is not None, saves=True)
-    stage(bench, trainer, [], [_Watch(trainer, facts), director])
+    stage(bench, trainer, [], [_Watch(trainer, facts), director], brief.loss_scale)
     trainer.args.output_dir = folder
     internals.set_accumulation(trainer, min(trainer.args.gradient_accumulation_steps, 2))
     patches.around(trainer, "training_step", step)

@@ -125,7 +125,7 @@ def _brief(bench: Bench) -> bytes:
         spare = [row for row in range(min(len(split), 3 * even)) if row not in rows[split.name]]
         count = even * math.ceil(len(rows[split.name]) / even) + uneven
         rows[split.name] = [*rows[split.name], *spare][:count]
-    known = trace.trace(bench).may_crop, rows, plan.batch_size if plan else None
+    known = trace.trace(bench).may_crop, rows, plan.batch_size if plan else None, run.loss_scale
     try:
         return pickle.dumps(Brief(*known, compared.batches, compared.weights))
     except (pickle.PicklingError, TypeError, AttributeError):  # a batch of a local class

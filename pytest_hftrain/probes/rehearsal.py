@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +13,12 @@ from pytest_hftrain.probes.calls import Calls, CallWatch
 from pytest_hftrain.probes.director import EVENTS_STEP, STEPS, Director, Updates, stage
 from pytest_hftrain.probes.evaluation import Evaluation, EvaluationWatch, Plan
 from pytest_hftrain.probes.gradients import Gradients, GradientWatch
+from pytest_hftrain.probes.live import Live, attempt_in_training
 from pytest_hftrain.probes.memory import Memory, MemoryWatch
 from pytest_hftrain.probes.rollouts import Rewards, watch_rewards
 from pytest_hftrain.probes.saving import Saved, SaveWatch
 from pytest_hftrain.probes.splits import train_split
-from pytest_hftrain.probes.updates import UpdateWatch, WeightFacts
+from pytest_hftrain.probes.updates import UpdateWatch, WeightFacts, loss_scale, may_overflow
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench, probe
 from pytest_hftrain.setup.internals import Phase
@@ -40,6 +42,8 @@ class Rehearsal:
     updates: Updates
     """The batches of each step; none where the trainer's own loader was left in place."""
     row_count: int
+    loss_scale: float
+    """Where a loss scaler settles on these batches."""
     gradients: Gradients = field(default_factory=Gradients)
     memory: Memory = field(default_factory=Memory)
     weights: WeightFacts = field(default_factory=WeightFacts)
@@ -130,8 +134,23 @@ def _updates(bench: Bench, count: int, width: int | None) -> Updates:
     return [*[update(count, 0)] * EVENTS_STEP, update(last, 2), update(count, 4)]
 
 
+def _settled_scale(bench: Bench, updates: Updates) -> float:
+    """Return half the highest loss scale that no update overflows at: the steps move the weights."""
+
+    def search(live: Live) -> float:
+        for update in updates[EVENTS_STEP - 1 :]:
+            live.finite_update(update)
+        return loss_scale(live.trainer) / 2
+
+    if not updates or not may_overflow(bench.trainer):
+        return math.inf
+    found = attempt_in_training(bench, updates[0][0], search)
+    return math.inf if isinstance(found, Raised) else found
+
+
 def _run(bench: Bench, updates: Updates, count: int, plan: Plan | None) -> Rehearsal:
-    run, peaks = Rehearsal(updates, count, plan=plan), schedule.peaks(bench)
+    run = Rehearsal(updates, count, _settled_scale(bench, updates), plan=plan)
+    peaks = schedule.peaks(bench)
     with bench.borrowed() as trainer, Patches() as patches:
         director = Director(
             bench, lambda step: step >= STEPS, evaluates=plan is not None, saves=True
@@ -139,7 +158,7 @@ def _run(bench: Bench, updates: Updates, count: int, plan: Plan | None) -> Rehea
         memory, weights = MemoryWatch(trainer), UpdateWatch(trainer, patches, peaks)
         calls = CallWatch(trainer, patches)
         saves = SaveWatch(bench, trainer, calls.facts)
-        stage(bench, trainer, updates, [memory, weights, calls, saves, director])
+        stage(bench, trainer, updates, [memory, weights, calls, saves, director], run.loss_scale)
         run.memory, run.calls, run.saved = memory.facts, calls.facts, saves.facts
         run.weights, run.after_step = weights.facts, weights.after_step
         run.gradients = GradientWatch(trainer, patches).facts

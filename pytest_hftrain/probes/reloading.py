@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from accelerate import dispatch_model
 from transformers import PreTrainedModel
 
 from pytest_hftrain.core.finding import Raised
@@ -16,6 +17,7 @@ from pytest_hftrain.probes.comparing import Effect, difference, judged, rounding
 from pytest_hftrain.probes.updates import excerpt
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench, probe
+from pytest_hftrain.setup.rewind import restored
 
 _HARMLESS = 1e-4
 """Outputs that differ by a smaller share are the same."""
@@ -86,8 +88,10 @@ def _reload(trainer: Any, run: rehearsal.Rehearsal, has_adapter: bool, found: Re
     is_recast = dtypes != {parameter.dtype for parameter in model.parameters()}
     is_exact = trainer.args.device.type == "cpu" and not learns_prompt and not is_recast
     found.effect = _effect(trainer, model, run, _HARMLESS, is_exact)
-    if has_adapter and _merge(model):
-        found.merged_effect = _effect(trainer, model, run, 2 * _HARMLESS, is_exact=False)
+    layers = _mergeable(model) if has_adapter else []
+    with restored({p for layer in layers for p in layer.get_base_layer().parameters()}):
+        if layers and all(map(_merge, layers)):
+            found.merged_effect = _effect(trainer, model, run, 2 * _HARMLESS, is_exact=False)
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -117,16 +121,25 @@ def _from_pretrained(trainer: Any, folder: str, found: Reload) -> Any:
     if _takes_more_than_a_config(type(original)):
         return None
     found.way = f"{type(original).__name__}.from_pretrained"
-    dtypes = {name: p.dtype for name, p in original.named_parameters()}
-    options = internals.loading_options(
-        original, torch.float32 if len(set(dtypes.values())) > 1 else original.dtype
-    )
+    is_mixed = len({parameter.dtype for parameter in original.parameters()}) > 1
+    options = internals.loading_options(original, torch.float32 if is_mixed else original.dtype)
     model, info = type(original).from_pretrained(folder, output_loading_info=True, **options)
-    dtypes |= {name: buffer.dtype for name, buffer in original.named_buffers()}
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        tensor.data = tensor.data.to(dtypes.get(name, tensor.dtype))
     found.random = sorted(set(info["missing_keys"]) & dict(model.named_parameters()).keys())
-    return model.to(original.device)
+    return _in_place_of(original, model)
+
+
+def _in_place_of(original: Any, model: Any) -> Any:
+    """Return `model` on the devices of `original`, in its memory: two may not fit on a GPU."""
+    theirs = dict((*original.named_parameters(), *original.named_buffers()))
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        other = theirs.get(name, tensor)
+        tensor.data = tensor.data.to(other.dtype)
+        is_alike = other.shape == tensor.shape and not other.is_meta
+        if is_alike and isinstance(tensor, torch.nn.Parameter):
+            tensor.data = other.data.copy_(tensor.data)
+    places = getattr(original, "hf_device_map", {})
+    is_spread = len(set(places.values())) > 1
+    return dispatch_model(model, places) if is_spread else model.to(original.device)
 
 
 def _takes_more_than_a_config(kind: type) -> bool:
@@ -135,21 +148,23 @@ def _takes_more_than_a_config(kind: type) -> bool:
     return is_named and not kind.__module__.startswith("transformers.")
 
 
-def _merge(model: Any) -> bool:
-    """Merging into quantized weights rounds them anew, by design; a learned prompt cannot merge."""
+def _mergeable(model: Any) -> list[Any]:
+    """Return the adapted layers, unless their weights are quantized: a merge rounds those anew."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
-    weights = {id(p): p for layer in layers for p in layer.get_base_layer().parameters()}
-    if not layers or not all(
-        p.is_floating_point() and type(p) is torch.nn.Parameter for p in weights.values()
-    ):
-        return False
-    for parameter in weights.values():  # the rewind puts the originals back
-        parameter.data = parameter.data.clone()
+    weights = (p for layer in layers for p in layer.get_base_layer().parameters())
+    is_plain = all(p.is_floating_point() and type(p) is torch.nn.Parameter for p in weights)
+    return layers if is_plain else []
+
+
+def _merge(layer: Any) -> bool:
+    """Merge a layer's adapter into the memory that its weights have. Return whether it can be."""
+    storages = [(p, p.data) for p in layer.get_base_layer().parameters()]
     try:
-        for layer in layers:
-            layer.merge()
+        layer.merge()
     except (NotImplementedError, ValueError):
         return False
+    for parameter, storage in storages:
+        parameter.data = storage.copy_(parameter.data)
     return True

@@ -25,14 +25,14 @@ from pytest_hftrain.probes.director import Director, stage
 from pytest_hftrain.probes.layers import pattern
 from pytest_hftrain.probes.live import Live, inside_training
 from pytest_hftrain.probes.splits import train_split
-from pytest_hftrain.probes.updates import loss_scale
+from pytest_hftrain.probes.updates import limit_loss_scale, loss_scale
 from pytest_hftrain.setup.bench import Bench, probe, reseed
 from pytest_hftrain.setup.patches import Patches
 from pytest_hftrain.setup.pins import pin
 from pytest_hftrain.tasks.task import Rollouts
 
 _STEPS, _EVALUATION_ROWS, _SCHEDULE_POINTS = 5, 8, 5
-# A loss scaler starts so high that the first gradients overflow.
+# A step that overflows is skipped, and could not be compared with a recording made in float32.
 _CALM_SCALE = 128.0
 _MARGIN = 10
 """How many times the measured noise a figure may move."""
@@ -53,8 +53,7 @@ def _update(bench: Bench, number: int, variant: int) -> list[Any]:
 def _hold_still(bench: Bench, trainer: Any, variant: int) -> None:
     pin(provenance.random_parameters(bench, trainer).values())
     noise.silence(trainer)
-    if scaler := getattr(trainer.accelerator, "scaler", None):
-        scaler.load_state_dict({**scaler.state_dict(), "scale": _CALM_SCALE})
+    limit_loss_scale(trainer, _CALM_SCALE)
     if variant:
         noise.jitter(trainer.model)
 
@@ -141,7 +140,11 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
 
 @probe("following a few steps on the fixed rows")
 def trajectory(bench: Bench) -> Layer:
-    runs = [_follow(bench, variant) for variant in range(2)]
+    plan = _evaluation_plan(bench)
+    with Patches() as patches:  # a baseline holds on a runner with any number of GPUs
+        patches.set(bench.sandbox.gpus, "replicas", 1)
+        runs = [_follow(bench, plan, variant) for variant in range(2)]
+        played = schedule.play(bench)
     epsilon = noise.epsilon(bench.trainer)
     splits = evaluation.evaluation_splits(bench)
     may_flip = epsilon > 1e-4 or any(fixed.random_columns(bench, split) for split in splits)
@@ -156,7 +159,7 @@ def trajectory(bench: Bench) -> Layer:
         # Under coarse rounding a close call goes the other way, and a metric counts it whole.
         return (2.5 / _EVALUATION_ROWS if may_flip else 1e-3) * (100 if size > 5 else max(size, 1))
 
-    layer, played = _layer(runs, floor), schedule.schedule(bench)
+    layer = _layer(runs, floor)
     layer.exact["planned steps"] = played.planned
     if played.steps and played.steps[-1] >= 0.99 * (played.planned - 1):
         for share in np.linspace(0, 1, _SCHEDULE_POINTS)[1:]:
@@ -191,9 +194,9 @@ def _per_batch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     return original(*args, **kwargs)
 
 
-def _follow(bench: Bench, variant: int) -> Figures:
+def _follow(bench: Bench, plan: evaluation.Plan | None, variant: int) -> Figures:
     updates = [_update(bench, number, variant) for number in range(_STEPS)]
-    plan, task, mask = _evaluation_plan(bench), trace.task(bench), fixed.mask_id(bench)
+    task, mask = trace.task(bench), fixed.mask_id(bench)
 
     def predict(original: Callable[..., Any], model: Any, inputs: Any, /, *a: Any, **k: Any) -> Any:
         return original(model, fixed.with_own_masks(inputs, task, mask), *a, **k)

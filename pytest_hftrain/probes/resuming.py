@@ -75,7 +75,7 @@ def _replay(bench: Bench, resume: bool) -> Replay:
         stop = director.Director(
             bench, lambda step: step >= run.steps, evaluates=not resume and run.plan is not None
         )
-        director.stage(bench, trainer, run.updates, [weights, start, stop])
+        director.stage(bench, trainer, run.updates, [weights, start, stop], run.loss_scale)
         if run.plan:
             run.plan.apply(trainer)
         if not run.updates:

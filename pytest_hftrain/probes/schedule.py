@@ -47,6 +47,10 @@ class Schedule:
 
 @probe("playing the schedule through the planned run")
 def schedule(bench: Bench) -> Schedule:
+    return play(bench)
+
+
+def play(bench: Bench) -> Schedule:
     found = Schedule()
     found.raised = attempt_in_training(
         bench, picks.first_batch(bench), lambda live: _play(live, found)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from pytest_hftrain.probes.batches import copied
@@ -15,7 +16,7 @@ from pytest_hftrain.probes.splits import Split
 from pytest_hftrain.setup import internals
 from pytest_hftrain.setup.bench import Bench
 
-_COUNTS_PROCESSES = re.compile("world_size|num_processes|device_count", re.I)
+_COUNTS_PROCESSES = re.compile("world_size|num_processes", re.I)
 
 
 class _Script(Dataset[Any]):
@@ -72,13 +73,18 @@ def _show_real_loader(trainer: Any, split: Split) -> None:
 
 
 def _sharers(bench: Bench, trainer: Any) -> int:
-    """Return how many processes would share an epoch, beyond those that really run."""
-    has_counted = (
-        bench.sandbox.processes > 1
-        and trainer.lr_scheduler is not None
-        and any(_COUNTS_PROCESSES.search(text) for text in bench.sandbox.sources.texts())
-    )  # a program that sizes its own schedule by them has seen one
-    return 1 if has_counted or trainer.args.world_size > 1 else bench.sandbox.processes
+    """Return how many processes or GPUs would share an epoch, beyond those that really run."""
+    if trainer.args.world_size > 1:
+        return 1
+    processes, replicas = bench.sandbox.processes, bench.sandbox.gpus.replicas
+    if processes * replicas > 1 and trainer.lr_scheduler is not None:
+        # A program that sizes its own schedule by a count has seen the one that holds here.
+        source = "\n".join(bench.sandbox.sources.texts())
+        if "device_count" in source:
+            return max(torch.cuda.device_count(), 1)
+        if _COUNTS_PROCESSES.search(source):
+            return replicas
+    return processes * replicas
 
 
 def prepare(bench: Bench, trainer: Any) -> None:

@@ -37,7 +37,7 @@ class _Results(TorchFunctionMode):
             return result
         self.count += 1
         if self._swaps is None:
-            self.kept.append(result.detach().clone())
+            self.kept.append(result.detach().to("cpu", copy=True))
         elif (swap := self._swaps.get(self.count - 1)) is not None:
             return result * 0 + swap.reshape(result.shape).to(result)
         return result
@@ -48,7 +48,7 @@ class Substitution:
         """The start and end scores of a span are `in_two_parts`."""
         self._live, self._in_two_parts = live, in_two_parts
         assert first.scores is not None
-        parts = self._parts(first.scores.detach())
+        parts = self._parts(first.scores.detach().cpu())
         self._size = parts[0].numel()
         watch = _Results(self._size)
         with seeded(), watch:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 
 from pytest_hftrain.core.finding import CannotJudge, Frame, Raised
 from pytest_hftrain.probes import examples, wiring
@@ -204,10 +205,15 @@ def _rewarded(trip: Pass) -> torch.Tensor | None:
     scores, loss = trip.scores, trip.loss
     if scores is None or not scores.requires_grad or not getattr(loss, "requires_grad", False):
         return None
+    inputs: list[Any] = [scores]
+    # Under autocast, accelerate widens the scores after the model has taken its loss of them.
+    if scores.grad_fn and scores.grad_fn.name() == "ToCopyBackward0":
+        inputs.append(GradientEdge(*scores.grad_fn.next_functions[0]))  # type: ignore[arg-type]
     with contextlib.suppress(RuntimeError):
-        (slope,) = torch.autograd.grad(loss.sum(), scores)
-        lowest, classes = slope.min(-1)
-        return classes.masked_fill(~(lowest < 0), -1)
+        for slope in torch.autograd.grad(loss.sum(), inputs, allow_unused=True):
+            if slope is not None:
+                lowest, classes = slope.min(-1)
+                return classes.masked_fill(~(lowest < 0), -1)
     return None
 
 
@@ -215,6 +221,9 @@ def _is_causal(live: Live, batch: Any, tokens: str) -> bool:
     """Change the last tokens of every row, and see whether the first scores notice."""
     if not tokens:
         return False
+    can_generate = bool(getattr(live.model, "can_generate", bool)())
+    if getattr(live.model, "is_loaded_in_8bit", False):  # any token's outliers change all scores
+        return can_generate
     ids = columns_of(batch)[tokens]
     kept = (ids.shape[1] + 1) // 2
     other = torch.cat([ids[:, :kept], (ids[:, kept:] + 1) % max(int(ids.max()), 2)], 1)
@@ -225,7 +234,7 @@ def _is_causal(live: Live, batch: Any, tokens: str) -> bool:
                 live.scores_for(replaced(batch, {tokens: other})),
             )
     except (TypeError, ValueError, RuntimeError, IndexError, KeyError):
-        return bool(getattr(live.model, "can_generate", bool)())
+        return can_generate
     assert first is not None and second is not None
     change = (first - second)[:, -ids.shape[1] :].abs().nan_to_num()
     early, late = change[:, :kept].median(), change[:, kept:].mean() if kept < ids.shape[1] else 0

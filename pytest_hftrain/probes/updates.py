@@ -18,6 +18,8 @@ PEAK_STEP = 2
 _SAMPLED = 2048
 # Adam's epsilon holds back smaller gradients, in any precision.
 _CLEAR_GRADIENT = 1e-6
+# A loss scaler starts at 65,536 and halves at each overflow. Below this, gradients underflow too.
+_LOWEST_SCALE = 2**-8
 
 
 @dataclass
@@ -65,6 +67,17 @@ def loss_scale(trainer: Any) -> float:
     """It falls when a step is skipped. Under a fused optimizer, nothing else shows that."""
     scaler = getattr(trainer.accelerator, "scaler", None)
     return float(scaler.get_scale()) if scaler else 1.0
+
+
+def may_overflow(trainer: Any) -> bool:
+    """Return whether a loss scaler is at work, and a lower scale could still help."""
+    is_scaled = getattr(trainer.accelerator, "scaler", None) is not None
+    return is_scaled and loss_scale(trainer) > _LOWEST_SCALE
+
+
+def limit_loss_scale(trainer: Any, most: float) -> None:
+    if most < loss_scale(trainer) and (scaler := getattr(trainer.accelerator, "scaler", None)):
+        scaler.load_state_dict({**scaler.state_dict(), "scale": most})
 
 
 class UpdateWatch(TrainerCallback):  # type: ignore[misc]

@@ -46,7 +46,7 @@ def spreads(bench: Bench, found: Scan) -> bool:
 
     def run(live: Live) -> bool:
         with KernelGuard(forgiving=True):
-            loss = live.update([batch])[0].loss
+            loss = live.finite_update([batch])[0].loss
         gradients = [p.grad for p in live.model.parameters() if p.grad is not None]
         return not all(tensor.isfinite().all() for tensor in [loss, *gradients])
 

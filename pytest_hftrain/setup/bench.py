@@ -15,11 +15,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from pytest_hftrain.core.command import is_command
-from pytest_hftrain.core.finding import CannotJudge, DoesNotApply, NoVerdict, Raised
+from pytest_hftrain.core.finding import (
+    CannotJudge,
+    DoesNotApply,
+    NoVerdict,
+    OutOfMemory,
+    Raised,
+    is_out_of_memory,
+)
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.setup import program
 from pytest_hftrain.setup.building import Building
-from pytest_hftrain.setup.obstacles import OWN_FAULT
+from pytest_hftrain.setup.obstacles import OWN_FAULT, is_device_fault
 from pytest_hftrain.setup.patches import Patches
 from pytest_hftrain.setup.sandbox import Sandbox
 from pytest_hftrain.setup.target import build_trainer
@@ -110,7 +117,8 @@ class Bench:
         try:
             is_counted = self.sandbox.substitutes.is_for_a_forecast  # it would see the casts
             faster = contextlib.nullcontext() if is_counted else half_products.where_slow(trainer)
-            with seeded(), self.building.on_the_cpu(self.sandbox.sources), faster:
+            paged = self.sandbox.gpus.reusing_paged_memory()
+            with paged, seeded(), self.building.on_the_cpu(self.sandbox.sources), faster:
                 yield trainer
         finally:
             self._lent = False
@@ -121,6 +129,9 @@ class Bench:
             gc.unfreeze()
 
     def discard_trainer(self) -> None:
+        """Let go of the trainer, and of its memory on the GPU."""
+        if self._trainer is not None and self.factory is None and is_command(self.settings.target):
+            program.move_to_the_host(self._trainer)
         self._trainer = self._snapshot = None
 
     def attempt(self, work: Callable[[], T]) -> T | Raised:
@@ -131,7 +142,9 @@ class Bench:
             raise
         except USER_ERRORS as error:
             raised = self.blamed(error)
-        if "CUDA error" in raised.text and "out of memory" not in raised.text:
+        if is_out_of_memory(raised):  # raised here, where the traceback's tensors are let go
+            raise self.lack_of_memory()
+        if is_device_fault(raised.text):
             probe, doing = self._running[-1] if self._running else ("", "running the model")
             self.device_fault = self.device_fault or DeviceFault(raised, probe, doing)
             raise Poisoned
@@ -151,6 +164,12 @@ class Bench:
         at = f" at {raised.frames[-1]}" if raised.frames else ""
         self.gaps.append(CannotJudge(f"The setup raised {raised.kind}{at} while {doing}."))
         return copy.copy(self.gaps[-1])
+
+    def lack_of_memory(self) -> OutOfMemory:
+        """Note, and return, that the running probe does not fit."""
+        doing = self._running[-1][1] if self._running else "judging"
+        self.gaps.append(gap := OutOfMemory(f"Memory ran out while {doing}."))
+        return copy.copy(gap)
 
     def progress(self, doing: str) -> None:
         self._announce([name for name, _ in self._running], doing)
@@ -219,8 +238,7 @@ def reseed(seed: int) -> None:
 
     random.seed(seed)
     np.random.seed(seed)
-    on_a_device = torch.cuda.is_initialized() or torch.backends.mps.is_available()
-    (torch if on_a_device else torch.default_generator).manual_seed(seed)
+    (torch if torch.cuda.is_initialized() else torch.default_generator).manual_seed(seed)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from pytest_hftrain.setup.patches import Patches
 from pytest_hftrain.setup.sources import Sources
 from pytest_hftrain.setup.substitutes import lacks_gpu
 
+_GPU = re.compile(r"cuda|\bmps\b")
 _NAME, _BYTES = "a stand-in for a GPU", 80 * 2**30
 _ANSWERS = {
     "get_device_capability": (8, 0),
@@ -66,7 +68,7 @@ def answer_queries(patches: Patches, note: Callable[[str], None]) -> None:
     def load(
         original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if str(map_location).startswith("cuda") and lacks_gpu():
+        if _GPU.match(str(map_location)) and lacks_gpu():
             note("no GPU: torch.load reads onto the CPU")
             map_location = "cpu"
         return original(f, map_location, *args, **kwargs)
@@ -97,19 +99,19 @@ class StayOnCpu(TorchFunctionMode):
 
     def _redirects(self, device: Any) -> bool:
         is_card = type(device) is int or (
-            isinstance(device, str | torch.device) and str(device).startswith("cuda")
+            isinstance(device, str | torch.device) and _GPU.match(str(device))
         )
         if not is_card or not lacks_gpu():
             return False
         self._is_needed = True
-        self._note("no GPU: what is moved to CUDA stays on the CPU")
+        self._note("no GPU: what is moved to a GPU stays on the CPU")
         return True
 
     @contextlib.contextmanager
     def if_needed(self, sources: Sources) -> Iterator[None]:
         """A mode slows every operation, so after the build it serves only code that names CUDA."""
         if self._is_needed is None:
-            self._is_needed = any("cuda" in text for text in sources.texts()) and lacks_gpu()
+            self._is_needed = any(map(_GPU.search, sources.texts())) and lacks_gpu()
         with Patches() as patches:
             if self._is_needed and not self._is_on:
                 patches.set(self, "_is_on", True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -172,13 +173,33 @@ def use_attention(config: Any, name: str | None) -> None:
 
 
 def use_autocast(trainer: Any, flag: str) -> None:
-    """Turn `bf16` or `fp16` on for a trainer that was built on a CPU without it."""
+    """Turn `bf16` or `fp16` on for a trainer that was built without it."""
     import torch
 
     setattr(trainer.args, flag, True)
     trainer.accelerator.native_amp, trainer.accelerator.state._mixed_precision = True, flag
     if flag == "fp16":
-        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=128)
+        trainer.accelerator.scaler = torch.amp.GradScaler(trainer.args.device.type)
+
+
+def arguments_among(*values: Any) -> list[Any]:
+    return [value for value in values if hasattr(type(value), "train_batch_size")]
+
+
+def use_one_gpu(arguments: Any) -> None:
+    """Do as the Trainer does for a model that is spread over several."""
+    arguments._n_gpu = 1
+
+
+def is_never_replicated(trainer: Any) -> bool:
+    """Return whether the Trainer keeps this model out of DataParallel."""
+    return bool(trainer.is_model_parallel or getattr(trainer.model, "is_quantized", False))
+
+
+def forget_mps() -> None:
+    """Clear what transformers remembers of Apple's GPU."""
+    if module := sys.modules.get("transformers.utils.import_utils"):
+        getattr(module.is_torch_mps_available, "cache_clear", bool)()
 
 
 def build_from_config(kind: Any, config: Any, dtype: Any, **options: Any) -> Any:

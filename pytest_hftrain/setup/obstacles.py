@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterator
 
 from pytest_hftrain.core import scratch
-from pytest_hftrain.core.finding import Obstacle
+from pytest_hftrain.core.finding import Obstacle, is_out_of_memory
 from pytest_hftrain.core.frames import is_ours, is_users
 from pytest_hftrain.setup.containment import Containment
 from pytest_hftrain.setup.files import unrouted
@@ -38,6 +38,11 @@ def behind(error: BaseException, containment: Containment) -> Obstacle | None:
             or _withheld_request(error, said, containment)
             or (OWN_FAULT if _is_ours(error) else None)
         )
+
+
+def is_device_fault(text: str) -> bool:
+    """Return whether an error is one after which every call into CUDA fails."""
+    return "CUDA error" in text or "Triton Error [CUDA]" in text
 
 
 def causes(error: BaseException) -> list[BaseException]:
@@ -140,7 +145,7 @@ def _is_ours(error: BaseException) -> bool:
     return isinstance(error, AssertionError) or not (
         operation in ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE")
         or last.tb_frame.f_globals.get("HANDLES_USERS_OBJECTS")
-        or isinstance(error, MemoryError | RecursionError | SystemExit)
-        or "out of memory" in str(error)
-        or "CUDA error" in str(error)
+        or isinstance(error, RecursionError | SystemExit)
+        or is_out_of_memory(error)
+        or is_device_fault(str(error))
     )

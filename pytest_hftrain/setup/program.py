@@ -22,7 +22,7 @@ from greenlet import greenlet
 
 from pytest_hftrain.core import command as commands
 from pytest_hftrain.core.command import Command
-from pytest_hftrain.core.frames import is_users
+from pytest_hftrain.core.frames import is_users, users_modules
 from pytest_hftrain.core.words import did_you_mean
 from pytest_hftrain.setup import notebook, swallowing
 from pytest_hftrain.setup.patches import Patches
@@ -78,10 +78,26 @@ def trainer_of(target: str, cwd: Path, sandbox: Sandbox) -> Any:
     return trainer
 
 
+def move_to_the_host(trainer: Any) -> None:
+    """Take the weights of a parked program off the GPU, as its variables keep them alive for good.
+
+    Those that its other modules hold stay: they are imported once, and the next run uses them.
+    """
+    import torch
+
+    from pytest_hftrain.setup.reach import reachable
+
+    helpers = [vars(module) for module in users_modules() if module.__name__ != "__main__"]
+    shared = {id(value) for _, value in reachable(helpers, "")}
+    for _, value in reachable(trainer, ""):
+        if isinstance(value, torch.nn.Parameter) and not value.is_meta and id(value) not in shared:
+            value.data = value.data.to("cpu", copy=True)
+
+
 def _stand_in_for_the_launcher(command: Command, sandbox: Sandbox) -> None:
     sandbox.processes, sandbox.substitutes.precision = command.processes, command.precision
-    # Which cards a launch line picks is for the machine that it was written on.
-    sandbox.export({k: v for k, v in command.env.items() if k != "CUDA_VISIBLE_DEVICES"})
+    sandbox.export(command.env)
+    sandbox.gpus.has_launcher = bool(command.launcher)
     if command.launcher and (command.launcher != "trl" or command.processes > 1):
         sandbox.stand_alone()
         sandbox.note(f"{command.launcher} is left out: one process stands for {command.processes}")

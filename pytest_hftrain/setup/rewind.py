@@ -12,7 +12,7 @@ import contextlib
 import random
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -91,6 +91,17 @@ class Snapshot:
 
     def _later(self, function: Callable[..., object], *args: Any) -> None:
         self._steps.append(lambda: function(*args))
+
+
+@contextlib.contextmanager
+def restored(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Let frozen weights, which a snapshot only watches, be changed in place for a while."""
+    copies = [(tensor.data, tensor.data.to("cpu", copy=True)) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for storage, values in copies:
+            storage.copy_(values)
 
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")

@@ -19,6 +19,7 @@ from pytest_hftrain.setup import caches, lone_rank, mapping, obstacles
 from pytest_hftrain.setup.attrition import Attrition
 from pytest_hftrain.setup.containment import Containment
 from pytest_hftrain.setup.files import unrouted
+from pytest_hftrain.setup.gpus import Gpus
 from pytest_hftrain.setup.keys import Keys
 from pytest_hftrain.setup.loads import Loads
 from pytest_hftrain.setup.patches import Patches
@@ -51,6 +52,7 @@ class Sandbox:
         self._stands_alone = False
         self._patches = Patches()
         self.substitutes = Substitutes(self.note)
+        self.gpus = Gpus({**os.environ, **settings.env}, self.substitutes, self.note)
         self.stand_ins = StandIns(settings, scratch, self.sources, self.note)
         self.processes = 1
         """How many the launch line asks for."""
@@ -92,6 +94,7 @@ class Sandbox:
             self.containment.install(patches)
             self.containment.pass_on_to_children(patches)
             self.stand_ins.install(patches)
+            self.gpus.install(patches)
             self.substitutes.install(patches)
             patches.when_imported("torch", lambda _: self._answer_for_cuda(patches))
             self.loads.install(patches)
@@ -115,8 +118,8 @@ class Sandbox:
         self.sources.add(argv[0])
 
     def export(self, variables: Mapping[str, str]) -> None:
-        self._env |= variables
         self._patches.environ(variables)
+        self._env |= {name: os.environ[name] for name in variables}
 
     def stand_alone(self) -> None:
         if not self._stands_alone:

@@ -1,4 +1,4 @@
-"""Where there is no GPU, replaces the settings that would stop the build without one."""
+"""Replaces the settings that need a launcher or, where there is none, a GPU."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pytest_hftrain.setup.patches import Patches
 _PRECISION = ("bf16", "fp16")
 _TURNED_OFF = (
     *_PRECISION, "tf32", "bf16_full_eval", "fp16_full_eval", "use_liger_kernel", "use_liger_loss",
-    "activation_offloading", "use_vllm",
+    "activation_offloading", "use_vllm", "use_mps_device",
 )  # fmt: skip
 _INSTEAD_OF_PRECISION = "is replaced by float32 or, around 16-bit weights, by the CPU's autocast"
 _PLACING = ("device_map", "max_memory", "tp_plan", "use_kernels", "use_flash_attention_2")
@@ -60,6 +60,12 @@ class Substitutes:
     def _turn_off(self, arguments: Any) -> dict[str, bool]:
         """Return the precision flags that were on."""
         own = vars(arguments)
+        if own.get("deepspeed"):
+            self.shard("DeepSpeed", "scheduler" in _deepspeed_config(own["deepspeed"]))
+            own["deepspeed"] = None
+        if own.get("fsdp"):
+            self.shard("FSDP")
+            own["fsdp"], own["fsdp_config"] = type(arguments).fsdp, None
         if not lacks_gpu() or own.get("use_cpu"):
             return {}
         flags = {name: True for name in _PRECISION if own.get(name)}
@@ -77,12 +83,6 @@ class Substitutes:
         if "apex" in str(own.get("optim")).lower():
             self._replace("optim", "adamw_apex_fused", "is replaced by adamw_torch")
             own["optim"] = "adamw_torch"
-        if own.get("deepspeed"):
-            self.shard("DeepSpeed", "scheduler" in _deepspeed_config(own["deepspeed"]))
-            own["deepspeed"] = None
-        if own.get("fsdp"):
-            self.shard("FSDP")
-            own["fsdp"], own["fsdp_config"] = type(arguments).fsdp, None
         return flags
 
     def shard(self, how: str, sets_schedule: bool = False) -> None:
@@ -99,7 +99,7 @@ class Substitutes:
     def _trainer(
         self, original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any
     ) -> None:
-        given = [v for v in (*args, *kwargs.values()) if hasattr(type(v), "train_batch_size")]
+        given = internals.arguments_among(*args, *kwargs.values())
         flags = self._turn_off(given[0]) if given else {}
         original(trainer, *args, **kwargs)
         halves = [
@@ -110,7 +110,7 @@ class Substitutes:
             for parameter in (p for p in halves if p.requires_grad):
                 parameter.data = parameter.data.float()
         # Code around 16-bit weights counts on autocast. Without any, float32 is faster and finer.
-        if flags and lacks_gpu() and (halves or self.is_for_a_forecast):
+        if flags and not trainer.accelerator.native_amp and (halves or self.is_for_a_forecast):
             internals.use_autocast(trainer, next(iter(flags)))
 
     def _load(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

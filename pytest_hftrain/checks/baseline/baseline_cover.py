@@ -20,7 +20,8 @@ def baseline_cover(desk: Desk) -> Finding:
 
     A check that now skips no longer guards anything, and the run stays green. Only the selected
     checks count, so `-k baseline_` leaves this one out. Those that need a GPU or a flag do not
-    count either; `require` holds them.
+    count either, nor those that could not be made on another kind of device than the baseline's;
+    `require` holds them.
     """
     names = [check.name for check in desk.selected() if _runs_anywhere(check)]
     if not names:
@@ -36,15 +37,17 @@ def baseline_cover(desk: Desk) -> Finding:
     now |= {name: "passed" for name in names if found[name].outcome in _EXAMINED}
 
     def compare(before: Layer, after: Layer, arguments: Changes) -> Drift | str:
-        if gone := sorted(lost & before.exact.keys()):
+        is_elsewhere = "model.device" in arguments
+        excused = {name for name in lost if is_elsewhere and found[name].is_gap}
+        if gone := sorted((lost - excused) & before.exact.keys()):
             reasons = {name: ("passed", f"skipped: {found[name].headline}") for name in gone}
             return Drift(
                 f"Cover is lost: {listed(gone)} passed in the baseline, and is now skipped.",
                 reasons,
             )
         return (
-            f"None of {counted(len(before.exact.keys() & set(names)), 'check')} that passed is now"
-            " skipped."
+            f"None of {counted(len(before.exact.keys() & set(names) - excused), 'check')} that"
+            " passed is now skipped."
         )
 
     return judge(desk, "cover", compare, Layer(now))

@@ -31,12 +31,7 @@ def precision_agrees(bench: Bench) -> Finding:
         return skipped("The setup trains in plain float32.")
     found = probes.precision.comparison(bench)
     if isinstance(found, Raised):
-        lacks_room = probes.cards.is_out_of_memory(found.text)
-        return unexamined(
-            "The model does not fit in float32."
-            if lacks_room
-            else f"The step raises {found.kind} in float32."
-        )
+        return unexamined(f"The step raises {found.kind} in float32.")
     if math.isnan(found.gradient_apart):
         return unexamined("The batch has no finite gradient to compare with.")
     # A loss near zero is a difference of large scores, and has their absolute error.

@@ -61,7 +61,7 @@ def _judge(bench: Bench, fit: Fit) -> Finding | None:
             f"The longest {name} rows raise {fit.raised.kind}.", evidence, raised=fit.raised
         )
     if fit.largest < len(fit.rows):
-        each = fit.largest // max(arguments.n_gpu, 1)
+        each = fit.largest
         fix = "shorten the rows, turn on gradient checkpointing, or quantize the model"
         if each and fit.split.is_training:
             steps = arguments.gradient_accumulation_steps * math.ceil(len(fit.rows) / fit.largest)

@@ -8,12 +8,27 @@ from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, RANGES, check
 from pytest_hftrain.checks.evidence import NO_GRAD_FN
 from pytest_hftrain.checks.model.cuts import cut_finding
-from pytest_hftrain.core.finding import CannotJudge, Finding, Raised, failed, passed, place
+from pytest_hftrain.core.finding import (
+    CannotJudge,
+    Finding,
+    Obstacle,
+    OutOfMemory,
+    Raised,
+    errored,
+    failed,
+    passed,
+    place,
+)
 from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.setup.bench import Bench, partly
 
 if TYPE_CHECKING:
     from pytest_hftrain.probes.rehearsal import Rehearsal
+
+_NO_ROOM = Obstacle(
+    "Not even a few short rows can be trained in this machine's memory, so there is no verdict.",
+    "check it with --hftrain-shrink, or on a larger machine",
+)
 
 
 @check(needs=[*RANGES, "collator_pads", "params_trainable"], explained_by=[*DATA, "adapter_wired"])
@@ -25,7 +40,10 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
     or reentrant checkpointing over frozen inputs. Whatever the forward pass raises is reported
     here.
     """
-    run = probes.rehearsal.rehearse(bench)
+    try:
+        run = probes.rehearsal.rehearse(bench)
+    except OutOfMemory:  # no training can be checked, so a skip would be too green
+        return errored(_NO_ROOM)
     seen = run.gradients
     if seen.odd_loss:
         return failed(

@@ -38,9 +38,11 @@ def _judge(bench: Bench, found: Schedule) -> Finding:
         f"make it for the run's {found.planned:,} optimizer steps; the Trainer steps it after each,"
         " not after each epoch"
     )
+    processes, replicas = bench.sandbox.processes, bench.sandbox.gpus.replicas
     evidence = {
         "run": counted(found.planned, "step")
-        + f", on {bench.sandbox.processes} processes" * (bench.sandbox.processes > 1),
+        + f", on {processes} processes" * (processes > 1)
+        + f", on {replicas} GPUs" * (replicas > 1),
         "scheduler": " ".join([found.name, *(f"{k}={v:,}" for k, v in found.declared.items())]),
     }
     if found.drives_another_optimizer:
