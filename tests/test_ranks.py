@@ -1,4 +1,4 @@
-"""Real ranks under torch's launcher. Each launch takes seconds, so setups hold several faults."""
+"""Real ranks in processes of their own. Each launch takes seconds, so setups hold several faults."""
 
 import re
 

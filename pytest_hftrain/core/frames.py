@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
-import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +12,7 @@ from types import ModuleType
 from pytest_hftrain.core.finding import Frame
 
 _PACKAGE = Path(__file__).parents[1]
-_STANDARD_LIBRARY = Path(sysconfig.get_paths()["stdlib"])
+_STANDARD_LIBRARY = Path(os.__file__).parent  # under Homebrew, sysconfig gives a link to it
 _INSTALLED = {"site-packages", "dist-packages"}
 
 

@@ -19,8 +19,16 @@ MARK = "HFTRAIN_SCRATCH"
 _POLL_SECONDS, _ROUNDS = 0.5, 20
 
 
+def alias_of(scratch: str) -> str:
+    """Return the place of the link that gives a long scratch folder a short path."""
+    return os.path.join("/tmp", os.path.basename(scratch))
+
+
 def clean(scratch: str) -> None:
     _end_processes(scratch)
+    with contextlib.suppress(OSError):
+        if os.readlink(alias_of(scratch)) == scratch:
+            os.unlink(alias_of(scratch))
     shutil.rmtree(scratch, ignore_errors=True)
     if os.path.exists(scratch):
         _make_removable(scratch)

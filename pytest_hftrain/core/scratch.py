@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import secrets
@@ -11,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from pytest_hftrain.core import janitor, processes
 from pytest_hftrain.core.finding import Obstacle
 
 OUTPUT_FILE, STACK_FILE = "output.txt", "stack.txt"
@@ -18,6 +20,8 @@ _LINES_OF_OUTPUT, _BYTES_OF_OUTPUT = 12, 64_000
 _NO_SPACE = re.compile(r"No space left on device|Disk quota exceeded|File too large|disk is full")
 # Native writers fail with other words, and some stop short without any.
 _LEAST_FREE_BYTES = 1_000_000
+# Libraries add up to 50 characters to make a socket's path, which macOS limits to 104.
+_LONGEST_PATH = 50
 _JANITOR = Path(__file__).with_name("janitor.py")
 
 
@@ -32,24 +36,34 @@ class Scratch:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             cwd=self.path.anchor,
-            start_new_session=True,
+            **processes.DETACHED,
         )
         try:
             self.path.mkdir(0o700)
         except OSError:
             self._dismiss_janitor()
             raise
+        if len(os.fsencode(self.path)) > _LONGEST_PATH and os.name != "nt":
+            with contextlib.suppress(OSError):
+                os.symlink(self.path, janitor.alias_of(str(self.path)))
 
     def remove(self) -> None:
         """End the processes that were started for it, and remove the folder."""
-        from pytest_hftrain.core import janitor
-
         janitor.clean(str(self.path))
         self._dismiss_janitor()
 
     def _dismiss_janitor(self) -> None:
         self._janitor.kill()
         self._janitor.communicate()
+
+
+def shortened(folder: Path) -> str:
+    """Return a folder in scratch by way of the short alias, where scratch has one."""
+    for above in folder.parents:
+        alias = Path(janitor.alias_of(str(above)))
+        if alias.is_symlink() and alias.readlink() == above:
+            return str(alias / folder.relative_to(above))
+    return str(folder)
 
 
 def last_output(scratch: Path) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Generator
 
@@ -82,11 +83,10 @@ class Collection:
             if isinstance(item, CheckItem) and report.failed:
                 verdict = Verdict.from_json(report.hftrain["verdict"])
                 if place := locations.of_finding(self._lab.setups[verdict.setup], verdict.finding):
-                    report.location = (
-                        os.path.relpath(place[0], item.config.rootpath),
-                        place[1] - 1,
-                        report.location[2],
-                    )
+                    file = str(place[0])
+                    with contextlib.suppress(ValueError):  # it is on another drive
+                        file = os.path.relpath(file, item.config.rootpath)
+                    report.location = (file, place[1] - 1, report.location[2])
         elif report.skipped and isinstance(item, CheckItem) and item.is_required_on_a_gpu:
             report.outcome = "failed"  # many projects skip whatever is marked `gpu`
             report.longrepr = (

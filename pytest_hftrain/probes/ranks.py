@@ -1,4 +1,4 @@
-"""Runs the setup under torch's launcher, and the same rows in this one process to compare with."""
+"""Runs the setup as several ranks, and the same rows in this one process to compare with."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import functools
 import math
 import pickle
 import socket
-import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from pytest_hftrain.core.environment import NO_GPU, VISIBLE_GPUS
 from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.probes import (
     accumulation,
@@ -92,10 +92,10 @@ def own_epoch(bench: Bench) -> epoch.Epoch | Raised:
 @probe("running the setup under several processes")
 def flight(bench: Bench) -> Flight:
     ranks, brief = bench.settings.ranks, _brief(bench)
-    environment = {}
+    environment = {"CUDA_LAUNCH_BLOCKING": "0"}  # a blocking launch would wait for the other ranks
     if cards.count() < ranks or bench.trainer.args.device.type != "cuda":
         loopback = next((n for _, n in socket.if_nameindex() if n in ("lo", "lo0")), "")
-        environment = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+        environment |= {"ACCELERATE_USE_CPU": "true", VISIBLE_GPUS: NO_GPU}
         environment |= {"GLOO_SOCKET_IFNAME": loopback} if loopback else {}
         if bench.trainer.args.device.type == "cuda":
             bench.sandbox.note(
@@ -104,12 +104,7 @@ def flight(bench: Bench) -> Flight:
     else:
         bench.discard_trainer()
         cards.vacate()
-    launcher = [
-        sys.executable, "-B", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}",
-        "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1",
-        "--max-restarts=0", "--monitor-interval=0.5", "--no-python",
-    ]  # fmt: skip
-    return satellite.fly(bench, "pytest_hftrain.probes.rank", brief, environment, launcher, ranks)
+    return satellite.fly(bench, "pytest_hftrain.probes.rank", brief, environment, ranks)
 
 
 def _brief(bench: Bench) -> bytes:
@@ -134,6 +129,8 @@ def _brief(bench: Bench) -> bytes:
 
 def cause(found: Flight) -> Report | None:
     """Return the rank that raised first, and not because another had gone."""
+    if any(report.status and not report.raised for report in found.reports):
+        return None
     raisers = [report for report in found.reports if report.raised]
     return min(
         raisers,

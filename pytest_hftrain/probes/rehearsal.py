@@ -135,7 +135,7 @@ def _updates(bench: Bench, count: int, width: int | None) -> Updates:
 
 
 def _settled_scale(bench: Bench, updates: Updates) -> float:
-    """Return half the highest loss scale that no update overflows at: the steps move the weights."""
+    """Return half the highest loss scale without overflow, as the steps will move the weights."""
 
     def search(live: Live) -> float:
         for update in updates[EVENTS_STEP - 1 :]:

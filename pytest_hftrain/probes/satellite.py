@@ -10,20 +10,22 @@ import importlib
 import json
 import os
 import pickle
+import socket
 import subprocess
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
+from filelock import FileLock
 
 from pytest_hftrain.core import processes
-from pytest_hftrain.core.finding import Frame, NoVerdict, Raised
+from pytest_hftrain.core.finding import CannotJudge, Frame, NoVerdict, Raised
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.setup.bench import Bench, Poisoned
 from pytest_hftrain.setup.patches import Patches
@@ -44,12 +46,14 @@ class Report:
     facts: Any = None
     raised: Raised | None = None
     raised_at: float = 0.0
-    ending: NoVerdict | None = None
+    ending: NoVerdict | CannotJudge | None = None
     stack: tuple[Frame, ...] = ()
     """Where it was when it had to be stopped."""
     waits_in: str = ""
     """The function of torch that it was in then, if that one waits for other ranks."""
     is_done: bool = False
+    status: int | None = None
+    """Its exit status, where it ended by itself."""
 
 
 @dataclass
@@ -66,15 +70,14 @@ class Job:
 
     folder: Path
     report: Report
-    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def brief(self) -> Any:
         """It may hold the user's classes, so it is read once their program is imported."""
         return pickle.loads((self.folder / "brief").read_bytes())
 
     def save(self) -> None:
-        with self._lock:
-            draft = self.folder / f"draft-{self.report.rank}"
+        draft = self.folder / f"draft-{self.report.rank}"
+        with _lock(self.folder):
             draft.write_bytes(pickle.dumps(self.report))
             draft.replace(self.folder / f"report-{self.report.rank}")
 
@@ -84,7 +87,6 @@ def fly(
     job: str,
     brief: bytes,
     environment: Mapping[str, str],
-    launcher: Sequence[str] = (),
     count: int = 1,
     settings: Settings | None = None,
     prepares: bool = False,
@@ -94,59 +96,93 @@ def fly(
     If it `prepares`, its `before_build(bench, patches)` is called first.
     """
     sandbox, folder = bench.sandbox, Path(bench.sandbox.new_folder())
+    settings = settings or bench.settings
     order = {
         "job": job,
         "prepares": prepares,
-        "settings": vars(settings or bench.settings),
+        "settings": vars(settings) | {"env": {**settings.env, **environment}},
         "path": sandbox.outer_path,
     }
     (folder / "order").write_text(json.dumps(order), "utf-8")
     (folder / "brief").write_bytes(brief)
-    with (folder / "output").open("wb") as output:
-        process = subprocess.Popen(
-            [*launcher, *processes.command(__name__, bench.settings.cwd, sandbox.outer_path)],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            cwd=folder,
-            env={
-                **sandbox.outer_environment,
-                **environment,
-                "TMPDIR": str(folder),
-                _FOLDER: str(folder),
-            },
-        )
+    shared = {**sandbox.outer_environment, **environment, "TMPDIR": str(folder)}
     flight, seen = Flight([]), set[psutil.Process]()
+    with (folder / "output").open("ab") as output:
+        started = [
+            subprocess.Popen(
+                processes.command(__name__, settings.cwd, sandbox.outer_path),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=folder,
+                env={**shared, **own, _FOLDER: str(folder)},
+            )
+            for own in (_variables_of_ranks(count) if count > 1 else [{}])
+        ]
     try:
-        _wait(bench, process, folder, flight, seen)
+        _wait(bench, started, folder, flight, seen)
+        statuses = [process.poll() for process in started]
     finally:
-        processes.kill([*seen, *processes.descendants(process.pid)])
-        process.kill()
-        process.wait()
+        for process in started:
+            processes.kill([*seen, *processes.descendants(process.pid)])
+            process.kill()
+            process.wait()
     written = {report.rank: report for report in _reports(folder)}
-    for report in written.values():
+    for rank, status in enumerate(statuses):
+        report = written.get(rank, Report(rank))
         if report.ending:
             raise report.ending
-    flight.reports = [written.get(rank, Report(rank)) for rank in range(count)]
+        flight.reports.append(replace(report, status=status))
     flight.output = "\n".join((folder / "output").read_text("utf-8", "replace").splitlines()[-12:])
     return flight
 
 
+def _variables_of_ranks(count: int) -> list[dict[str, str]]:
+    """Return what torchrun would give each rank. It cannot start itself on Windows."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "GROUP_RANK": "0",
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+    }
+    if os.name == "nt":  # its builds of torch lack libuv
+        shared["USE_LIBUV"] = "0"
+    return [shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(count)]
+
+
+def _lock(folder: Path) -> FileLock:
+    """Return the lock on the reports: Windows cannot replace a file that is being read."""
+    return FileLock(folder / "lock")
+
+
 def _reports(folder: Path) -> list[Report]:
-    return [pickle.loads(file.read_bytes()) for file in sorted(folder.glob("report-*"))]
+    with _lock(folder):
+        return [pickle.loads(file.read_bytes()) for file in sorted(folder.glob("report-*"))]
 
 
 def _wait(
-    bench: Bench, process: subprocess.Popen[bytes], folder: Path, flight: Flight, seen: set[Any]
+    bench: Bench,
+    started: list[subprocess.Popen[bytes]],
+    folder: Path,
+    flight: Flight,
+    seen: set[psutil.Process],
 ) -> None:
-    """Stop a little before the check's own time limit, to be able to say where each one was."""
+    """Wait until all have finished or one has failed, or stop them shortly before the time limit."""
     deadline = bench.deadline - 2 * _STACK_SECONDS
     busy_at, worked = time.monotonic(), 0.0
-    while True:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(1)
+    while running := [process for process in started if process.poll() is None]:
+        if any(process.returncode for process in started):
             return
-        seen.update(processes.descendants(process.pid))
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            running[0].wait(1)
+            continue
+        for process in running:
+            with contextlib.suppress(psutil.Error):
+                seen.update([psutil.Process(process.pid), *processes.descendants(process.pid)])
         reports, now = _reports(folder), time.monotonic()
         bench.progress(f"{reports[0].doing if reports else 'starting'}, in another process")
         if (total := sum(map(_cpu_seconds, seen))) > worked + 0.1 * (now - busy_at):
@@ -195,7 +231,7 @@ def main() -> None:
     with sandbox.entered(), contextlib.suppress(Poisoned):
         try:
             report.raised = bench.attempt(work)
-        except NoVerdict as ending:
+        except (NoVerdict, CannotJudge) as ending:
             report.ending = ending
     report.raised = bench.device_fault.raised if bench.device_fault else report.raised
     report.raised_at, report.is_done = time.time(), not (report.raised or report.ending)

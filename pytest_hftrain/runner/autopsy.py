@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import linecache
 import re
-import signal
 from pathlib import Path
 
+from pytest_hftrain.core import processes
 from pytest_hftrain.core.finding import Finding, Frame, Obstacle, Outcome, errored, place
 from pytest_hftrain.core.scratch import STACK_FILE, last_output, why_full
 from pytest_hftrain.core.settings import Settings
@@ -23,7 +23,9 @@ def no_start(error: OSError) -> Finding:
     return errored(Obstacle(headline, fix))
 
 
-def finding(settings: Settings, scratch: Path, doing: str, code: int | None) -> Finding:
+def finding(
+    settings: Settings, scratch: Path, doing: str, code: int | None, is_built: bool
+) -> Finding:
     """`code` is the worker's exit status, or None where it was stopped at the time limit."""
     output = last_output(scratch)
     if full := why_full(scratch, output):
@@ -37,13 +39,12 @@ def finding(settings: Settings, scratch: Path, doing: str, code: int | None) -> 
         fix = "if it is slow and not stuck, raise --hftrain-timeout"
     elif doing == "starting the worker":
         outcome, headline = Outcome.ERRORED, "pytest-hftrain could not start its worker process."
-    elif code >= 0:
-        headline = f"The process exited with status {code} while {doing}."
     else:
-        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-        verb = {"SIGABRT": "aborted", "SIGSEGV": "crashed"}.get(name, "was killed")
-        headline = f"The process {verb} ({name}) while {doing}."
-        fix = "see whether memory ran out, the usual sender of this signal" * (name == "SIGKILL")
+        headline = f"The process {processes.ending(code)} while {doing}."
+        if processes.may_lack_memory(code):
+            fix = "see whether memory ran out, the usual sender of this signal"
+            # Only the build is the program's alone. Later, our probes take memory too.
+            outcome = Outcome.ERRORED if is_built else outcome
     return Finding(outcome, headline, evidence, fix, frames=frames, output=output)
 
 

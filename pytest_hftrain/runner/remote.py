@@ -31,6 +31,7 @@ _START_SECONDS = 120
 _WORKER_DEFAULTS = {
     "CUDA_LAUNCH_BLOCKING": "1",  # else a kernel's error surfaces at some later, innocent line
     "THP_MEM_ALLOC_ENABLE": "1",  # else a step with a large vocabulary is mostly page faults
+    "PYTHONIOENCODING": "utf-8:backslashreplace",  # else Windows prints to a file in its code page
 }
 
 
@@ -55,7 +56,7 @@ class _Worker:
                 stdout=subprocess.PIPE,
                 stderr=output,
                 env={**_WORKER_DEFAULTS, **os.environ, **settings.env, MARK: str(scratch)},
-                start_new_session=True,  # Ctrl-C is for pytest, which then ends the worker
+                **processes.DETACHED,
             )
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -176,7 +177,9 @@ class RemoteRunner:
         assert self._worker
         self._worker.kill()
         code = None if timed_out else self._worker.process.returncode
-        finding = autopsy.finding(self._settings, self._worker.scratch, self._doing, code)
+        finding = autopsy.finding(
+            self._settings, self._worker.scratch, self._doing, code, self._built
+        )
         self._fatal_probes |= dict.fromkeys(self._probes[-1:], name)
         self.close()
         return finding if self._settings.quote_rows else finding.without_quotes()

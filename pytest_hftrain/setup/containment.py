@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pytest_hftrain.setup import file_calls
+from pytest_hftrain.setup import file_calls, spawning
 from pytest_hftrain.setup.files import Files
 from pytest_hftrain.setup.network import Network
 from pytest_hftrain.setup.patches import Patches
@@ -47,6 +47,7 @@ class Containment:
     def install(self, patches: Patches) -> None:
         self.network.install(patches)
         self._services.install(patches)
+        spawning.install(patches)
         file_calls.install(patches)
         patches.enter_context(self.files.in_force())
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytest_hftrain.setup import links
 from pytest_hftrain.setup.files import WRITING, Files, absolute, active, unrouted
 from pytest_hftrain.setup.mirror import LARGEST_COPY
 from pytest_hftrain.setup.patches import Patches
@@ -62,6 +63,11 @@ _STANDARD = {
     "tempfile:mkstemp": [_Argument(2, "dir", "content")],
     "tempfile:mkdtemp": [_Argument(2, "dir", "content")],
 }
+# From Python 3.12 these no longer go through `os.stat` and `open`.
+_WINDOWS = {
+    **{f"ntpath:{name}": _first("read") for name in ("exists", "lexists", "isfile", "isdir")},
+    "_winapi:CopyFile2": [_Argument(0, "", "read"), _Argument(1, "", "overwrite")],
+}
 # Native code, which raises none. For a writer that is not here, the kernel refuses the write.
 _NATIVE = {
     "torch:save": _second("overwrite", "f"),
@@ -94,7 +100,7 @@ _NATIVE = {
 
 
 def install(patches: Patches) -> None:
-    for place, arguments in _STANDARD.items():
+    for place, arguments in (_STANDARD | (_WINDOWS if links.IS_WINDOWS else {})).items():
         _wrap(patches, place, functools.partial(_route, arguments, False))
     for place, arguments in _NATIVE.items():
         _wrap(patches, place, functools.partial(_route, arguments, True))
@@ -116,8 +122,8 @@ def install(patches: Patches) -> None:
 
 def _wrap(patches: Patches, place: str, wrapper: Callable[..., Any]) -> None:
     # Some exist on one system alone, and the others belong to libraries that we do not require.
-    optional = place.startswith(("os:", "tarfile:", "bz2:", "sentencepiece:", "h5py:", "cv2:"))
-    patches.at(place, wrapper, optional)
+    optional = ("os", "_winapi", "tarfile", "bz2", "sentencepiece", "h5py", "cv2")
+    patches.at(place, wrapper, place.partition(":")[0] in optional)
 
 
 def _route(
@@ -184,32 +190,38 @@ def _stat(original: Callable[..., os.stat_result], /, path: Any, **options: Any)
         return original(path, **options)
     path = files.for_reading(path)
     found = original(path, **options)
-    if stat.S_ISLNK(found.st_mode) and _is_mirrors_link(files, path):
+    if stat.S_ISLNK(found.st_mode) and _source_of(files, path):
         with unrouted():
             return os.stat(path)
     return found
 
 
-def _is_mirrors_link(files: Files, path: Any) -> bool:
+def _source_of(files: Files, path: Any) -> str | None:
+    """Return the user's file or folder, where `path` is a link of the mirror's."""
     with unrouted():
-        return bool(files.mirror.source_of(os.path.abspath(os.fsdecode(path))))
+        return files.mirror.source_of(os.path.abspath(os.fsdecode(path)))
 
 
 class _Entry:
     """A `DirEntry` as the program expects it: under the path that it listed, and not a link."""
 
-    def __init__(self, entry: os.DirEntry[Any], folder: Any, is_mirrors_link: bool) -> None:
+    def __init__(self, entry: os.DirEntry[Any], folder: Any, files: Files) -> None:
         self.name, self.path = entry.name, os.path.join(folder, entry.name)
-        self._entry, self._follows = entry, is_mirrors_link
+        self._entry, self._source = entry, None
+        if entry.is_symlink() or links.IS_WINDOWS:
+            with unrouted():
+                self._source = None if links.is_hard(entry.path) else _source_of(files, entry)
 
     def __fspath__(self) -> Any:
         return self.path
 
     def __getattr__(self, name: str) -> Any:
-        method = getattr(self._entry, name)
-        if self._follows and name in ("is_symlink", "is_junction"):
+        if self._source and name in ("is_symlink", "is_junction"):
             return lambda: False
-        return (lambda **_: method()) if self._follows else method
+        if self._source and name in ("is_dir", "is_file", "stat"):
+            method = getattr(Path(self._source), name)
+            return unrouted()(lambda **_: method())
+        return getattr(self._entry, name)
 
 
 def _scandir(original: Callable[..., Any], /, path: Any = None) -> Any:
@@ -223,9 +235,7 @@ def _scandir(original: Callable[..., Any], /, path: Any = None) -> Any:
     if not is_mirrored and listed is folder:
         return entries
     with entries:
-        return _Listing(
-            [_Entry(e, folder, e.is_symlink() and _is_mirrors_link(files, e)) for e in entries]
-        )
+        return _Listing([_Entry(entry, folder, files) for entry in entries])
 
 
 class _Listing(contextlib.AbstractContextManager["_Listing"], Iterator[_Entry]):

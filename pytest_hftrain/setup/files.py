@@ -7,6 +7,7 @@ cannot be asked, the audit hook at the end of this module.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import sys
 import threading
@@ -14,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pytest_hftrain.setup import caches
+from pytest_hftrain.setup import caches, links
 from pytest_hftrain.setup.mirror import Mirror, Refused, is_within
 
 HANDLES_USERS_OBJECTS = True
@@ -111,13 +112,16 @@ class Files:
     def for_reading(self, path: Any, with_entries: bool = False) -> Any:
         """Return the path that shows `path` as the program has left it."""
         with unrouted():
-            full = absolute(path)
-            if full is None or self.mirror.may_write(full):
+            if (full := absolute(path)) is None:
                 return path
-            names = (full, os.path.realpath(full))
-            if not any(self.mirror.has_changed(name, with_entries) for name in names):
-                return path
-            return _like(path, self.mirror.place(full))
+            seen = full
+            if not self.mirror.may_write(full):
+                names = (full, os.path.realpath(full))
+                if any(self.mirror.has_changed(name, with_entries) for name in names):
+                    seen = self.mirror.place(full)
+            if seen.startswith(self.mirror.scratch):
+                seen = links.past_stub(seen)
+            return path if seen == full else _like(path, seen)
 
     def for_writing(self, path: Any, change: Change = "content") -> Any:
         """Return the path to write in place of `path`, which `prepare` must then be given."""
@@ -138,7 +142,9 @@ class Files:
             if not is_within(full, mirror.scratch):
                 raise Refused(full)
             mirror.claim(os.path.dirname(full))
-            if change != "name" or (mirror.source_of(full) and os.path.isdir(full)):
+            if change != "name" or (
+                mirror.source_of(full) and os.path.isdir(links.past_stub(full))
+            ):
                 mirror.claim(full, keep_content=change != "overwrite")
             for name in {full, _resolved(full, change)}:
                 if is_within(name, mirror.root):
@@ -186,8 +192,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         if args[2] & WRITING and (files := active()):
             files.prepare(args[0], "overwrite" if args[2] & os.O_TRUNC else "content")
     elif event in _EVENTS and (files := active()):
-        if event == "os.mkdir" and os.path.lexists(args[0]):  # it raises, and changes nothing
-            return
+        if event == "os.mkdir" and args[2] in (-1, None) and os.path.lexists(args[0]):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), args[0])
         for position, change, folder in _EVENTS[event]:
             if folder is None or args[folder] in (-1, None):
                 files.prepare(args[position], change)

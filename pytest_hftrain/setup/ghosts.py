@@ -7,6 +7,7 @@ refuses meta and fake ones. Whole numbers stay real, so masks, positions and lab
 from __future__ import annotations
 
 import functools
+import mmap
 import os
 import tempfile
 from typing import Any
@@ -22,7 +23,9 @@ aten = torch.ops.aten
 
 _MOST_REAL_FLOATS, _MOST_REAL_INTEGERS = 4096, 1 << 22
 # Systems refuse one allocation beyond their memory even if it is never touched, but not a file.
-_MOST_ALLOCATED = 1 << 30
+# Windows counts every allocation against its memory.
+_MOST_ALLOCATED = 0 if os.name == "nt" else 1 << 30
+_ALIGNMENT = 64
 _ALIASING = {aten._unsafe_view.default, aten.lift_fresh.default, aten.set_.source_Tensor}
 
 
@@ -33,6 +36,8 @@ class Ghosts(TorchDispatchMode):
         """Whether any large float result is a ghost, and not only what comes of new weights."""
         self._ghosts: Any = WeakIdKeyDictionary()
         self._results: dict[Any, Any] = {}
+        self._file: Any = b""
+        self._offset = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -106,16 +111,28 @@ class Ghosts(TorchDispatchMode):
             return shape
         size, stride, dtype = shape.shape, shape.stride(), shape.dtype
         byte_count = shape.untyped_storage().nbytes()
-        if byte_count <= _MOST_ALLOCATED or os.name == "nt":
+        if byte_count <= _MOST_ALLOCATED or not _is_large(shape):
             tensor = torch.empty_strided(size, stride, dtype=dtype)
         else:
-            with tempfile.NamedTemporaryFile() as sparse:
-                storage: Any = torch.UntypedStorage.from_file(sparse.name, True, byte_count)
-            tensor = torch.empty(0, dtype=dtype).set_(storage, 0, size, stride)
+            tensor = torch.empty(0, dtype=dtype).set_(self._in_a_file(byte_count), 0, size, stride)
         if _is_large(shape):
             self._ghosts[tensor.untyped_storage()] = True
             return tensor
         return tensor.fill_(0.5 if dtype.is_floating_point else 0)
+
+    def _in_a_file(self, byte_count: int) -> Any:
+        """Return a storage that overlaps the others. Its own address keeps it from seeming tied."""
+        self._offset += _ALIGNMENT
+        if len(self._file) < self._offset + byte_count:
+            with tempfile.TemporaryFile() as sparse:
+                length = 2 * (self._offset + byte_count)
+                if os.name != "nt":  # there mapping lengthens the file, and this would write zeros
+                    sparse.truncate(length)
+                self._file = mmap.mmap(sparse.fileno(), length)
+        part = torch.frombuffer(
+            self._file, dtype=torch.uint8, count=byte_count, offset=self._offset
+        )
+        return part.untyped_storage()
 
 
 def _is_large(tensor: torch.Tensor) -> bool:

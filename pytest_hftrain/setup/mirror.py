@@ -13,13 +13,13 @@ import itertools
 import os
 import re
 import shutil
-import sys
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pytest_hftrain.core.words import size
+from pytest_hftrain.setup import links
 
 HANDLES_USERS_OBJECTS = True
 MIRROR_FOLDER = "fs"
@@ -96,7 +96,7 @@ class Mirror:
         """Return the mirror of a working folder, with the files near its top copied."""
         top = self.place(folder)
         with self._lock():
-            is_new = not self.may_write(os.path.realpath(top))
+            is_new = not self._is_own(top)
             self._open_way(os.path.dirname(top), is_needed=True)
             self._bytes_left = _BYTES_UP_FRONT
             waiting, entries = deque([top] if is_new else []), 0
@@ -118,24 +118,20 @@ class Mirror:
             self.claim(os.path.dirname(mirrored))
             os.makedirs(os.path.dirname(mirrored), exist_ok=True)
             shutil.rmtree(mirrored, ignore_errors=True)
-            _link(folder, mirrored)
+            links.make(folder, mirrored)
 
     def claim(self, path: str, keep_content: bool = True) -> None:
         """Make it safe to write to `path`, a path in scratch, or into it if it is a folder."""
-        if not self.may_write(os.path.realpath(path)) or self.source_of(path):
+        if not self._is_own(path) or self.source_of(path):
             with self._lock():
                 self._open_way(path, keep_content)
 
     def source_of(self, entry: str) -> str | None:
         """Return the user's file or folder that `entry` is a link to."""
-        with contextlib.suppress(OSError):
-            if sys.platform == "win32" and os.lstat(entry).st_nlink > 1:
-                return self.original(entry)
-            target = os.readlink(entry).removeprefix("\\\\?\\")
-            is_ours = is_within(os.path.realpath(os.path.dirname(entry)), self.scratch)
-            if is_ours and os.path.isabs(target) and not is_within(target, self.scratch):
-                return target
-        return None
+        target = self.original(entry) if links.is_hard(entry) else links.target_of(entry)
+        if not target or not os.path.isabs(target) or is_within(target, self.scratch):
+            return None
+        return target if is_within(os.path.realpath(os.path.dirname(entry)), self.scratch) else None
 
     def note_change(self, path: str) -> None:
         """Note that the user's `path` is from now on to be read from the mirror."""
@@ -159,6 +155,10 @@ class Mirror:
             path = path.rpartition(os.sep)[0]
         return bool(path) and path in self._changed
 
+    def _is_own(self, path: str) -> bool:
+        """Return whether `path` leads to the program's own entry, and through no link to the user's."""
+        return self.may_write(os.path.realpath(links.past_stub(path)))
+
     def _lock(self) -> contextlib.AbstractContextManager[object]:
         from filelock import FileLock  # most child processes never need it
 
@@ -170,6 +170,7 @@ class Mirror:
             entry = os.path.join(os.path.realpath(os.path.dirname(step)), os.path.basename(step))
             if source := self.source_of(entry):
                 if not self.may_write(source):
+                    source = entry if links.is_hard(entry) else source  # it may have been renamed
                     self._replace(entry, source, keep_content or step != path, is_needed)
             elif os.path.islink(entry) and not self.may_write(os.path.realpath(entry)):
                 target = os.path.join(os.path.dirname(entry), os.readlink(entry))
@@ -201,15 +202,14 @@ class Mirror:
         for entry in sorted(_entries(source), key=lambda found: found.name):
             mirrored = os.path.join(folder, entry.name)
             if entry.is_symlink():  # so that both of a file's names show a change to it
-                _link(self._in_mirror(os.path.realpath(entry)), mirrored)
+                links.make(self._in_mirror(os.path.realpath(entry)), mirrored)
             elif not self._copy_if_small(entry, mirrored):
-                _link(entry.path, mirrored)
+                links.make(entry.path, mirrored)
 
     def _in_mirror(self, path: str) -> str:
         """Return what `place` does, without making the mirror of a drive."""
-        drive, rest = os.path.splitdrive(path)
-        is_mirrored = not drive and not self.may_write(path)
-        return os.path.join(self.root, "_") + rest if is_mirrored else path
+        is_mirrored = not links.IS_WINDOWS and not self.may_write(path)
+        return os.path.join(self.root, "_") + path if is_mirrored else path
 
     def _copy_if_small(self, entry: os.DirEntry[str], mirrored: str) -> bool:
         with contextlib.suppress(PermissionError, FileNotFoundError):
@@ -240,19 +240,3 @@ def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
 
 def _has_more_entries(folder: str, count: int) -> bool:
     return any(itertools.islice(_entries(folder), count, None))
-
-
-def _link(target: str, link: str) -> None:
-    try:
-        os.symlink(target, link, sys.platform == "win32" and os.path.isdir(target))
-    except OSError:
-        if sys.platform != "win32":
-            raise
-        import _winapi  # Windows grants symbolic links only in developer mode
-
-        if os.path.isdir(target):
-            _winapi.CreateJunction(target, link)
-        elif os.path.splitdrive(target)[0] == os.path.splitdrive(link)[0]:
-            os.link(target, link)
-        else:
-            shutil.copy2(target, link)

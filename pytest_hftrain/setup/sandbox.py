@@ -13,6 +13,7 @@ from types import ModuleType
 
 from pytest_hftrain.core.finding import Frame, Raised
 from pytest_hftrain.core.frames import is_users, worth_showing
+from pytest_hftrain.core.scratch import shortened
 from pytest_hftrain.core.secrets import redacted
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.setup import caches, lone_rank, mapping, obstacles
@@ -78,7 +79,7 @@ class Sandbox:
             return
         with Patches() as patches:
             patches.set(self, "_is_entered", True)
-            temporary = str(self.scratch / "tmp")
+            temporary = shortened(self.scratch / "tmp")
             self._patches = patches
             patches.environ(self._env)
             patches.environ(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
 from pytest_hftrain.checks import check
+from pytest_hftrain.core import processes
 from pytest_hftrain.core.finding import (
     Finding,
     Outcome,
@@ -26,10 +27,10 @@ if TYPE_CHECKING:
 def ranks_finish_steps(bench: Bench) -> Finding:
     """Under several processes, every rank builds the trainer and completes its steps.
 
-    Torch's launcher starts the ranks: with NCCL where each has a GPU, and otherwise with gloo on
-    the CPU. They take four steps from the real loader, with a log, an evaluation and a save. A
-    parameter that the loss never uses ends such a run at its second step. A deadlock is ended at
-    the time limit, or after 45 idle seconds, and the finding says where each rank was.
+    The ranks get the variables that torchrun sets. They use NCCL where each has a GPU, and
+    otherwise gloo on the CPU. They take four steps from the real loader, with a log, an evaluation
+    and a save. A parameter that the loss never uses ends such a run at its second step. A deadlock
+    is ended at the time limit, or after 45 idle seconds, and the finding says where each rank was.
     """
     found = probes.ranks.flight(bench)
     first = probes.ranks.cause(found)
@@ -38,19 +39,23 @@ def ranks_finish_steps(bench: Bench) -> Finding:
     if found.was_stopped and not first:
         return _stopped(found)
     if not first and not all(report.is_done for report in found.reports):
-        began = any(report.doing != "starting" for report in found.reports)
-        return Finding(
-            Outcome.FAILED if began else Outcome.ERRORED,
-            (
-                "A rank died without raising."
-                if began
-                else "Torch's launcher could not start the ranks."
-            ),
-            {f"rank {report.rank}": report.doing for report in found.reports},
-            output=found.output,
-        )
+        return _died(found)
     steps = (first or found.reports[0]).facts.steps
     return passed(f"{len(found.reports)} ranks took {counted(steps, 'step')}.", steps=steps)
+
+
+def _died(found: Flight) -> Finding:
+    unfinished = [report for report in found.reports if not report.is_done]
+    dead = min(unfinished, key=lambda report: report.status is None or bool(report.raised))
+    status = dead.status or 0
+    lacks_memory = processes.may_lack_memory(status)
+    return Finding(
+        Outcome.ERRORED if lacks_memory or dead.doing == "starting" else Outcome.FAILED,
+        f"Rank {dead.rank} died without raising: it {processes.ending(status)}.",
+        {f"rank {report.rank}": report.doing for report in found.reports},
+        "see whether memory ran out: here the ranks share one machine" if lacks_memory else "",
+        output=found.output,
+    )
 
 
 def _raised(bench: Bench, report: Report) -> Finding:

@@ -118,7 +118,8 @@ def _diagnose(error: BaseException, raised: Raised) -> Finding:
     if isinstance(error, SystemExit):
         fix = "return the trainer; a factory is given no command line to parse"
         return failed(f"The factory called sys.exit({error.code!r}).", fix=fix, raised=raised)
-    if raised.kind == "EOFError" or "reading from stdin" in raised.text:
+    is_asking = "when reading a line" in raised.text or "_raw_input" in raised.functions
+    if (raised.kind == "EOFError" and is_asking) or "reading from stdin" in raised.text:
         fix = "take the value from an argument's default or an environment variable"
         return failed("The program called input(), and nobody can answer.", fix=fix, raised=raised)
     if isinstance(error, ModuleNotFoundError) and error.name:
