@@ -1,9 +1,14 @@
-"""A stand-in for a GPU's memory."""
+"""A stand-in for a GPU's memory, and a CUDA machine that is imitated or real."""
 
 import contextlib
 
+import pytest
+import torch
+
+from pytest_hftrain.core import environment
 from pytest_hftrain.probes import cards
 from pytest_hftrain.probes.tally import Tally
+from pytest_hftrain.setup import cuda_calls, internals, substitutes
 
 
 class StandIn(Tally):
@@ -40,3 +45,77 @@ def install(monkeypatch):
     monkeypatch.setattr(cards, "require_in_use", lambda trainer: None)
     monkeypatch.setattr(cards, "watched", watched)
     return lambda capacity: monkeypatch.setattr(StandIn, "capacity", capacity)
+
+
+class Real:
+    """The machine as it is."""
+
+    def __init__(self, monkeypatch):
+        if not torch.cuda.is_available():
+            pytest.skip("needs CUDA")
+
+    def have_two(self):
+        if torch.cuda.device_count() != 2:
+            pytest.skip("needs two visible GPUs")
+
+    def have_paged_memory(self):
+        return pytest.importorskip("bitsandbytes").functional
+
+    def run_out_of_memory(self):
+        torch.empty(2**42, dtype=torch.uint8, device="cuda")
+
+    def in_fp16(self, factory, **keywords):
+        return factory(fp16=True, **keywords)
+
+
+class Imitated:
+    """A CPU that answers the libraries as a CUDA machine does, where they ask."""
+
+    def __init__(self, monkeypatch):
+        if torch.cuda.is_available():
+            pytest.skip("needs a machine without CUDA")
+        self._patch = monkeypatch.setattr
+        for module in (substitutes, cuda_calls):
+            self._patch(module, "lacks_gpu", lambda: False)
+
+    def have_two(self):
+        """TrainingArguments takes `n_gpu` from this count, and the Trainer wraps above one."""
+
+        def wrap(wrapper, module):
+            torch.nn.Module.__init__(wrapper)
+            wrapper.module, wrapper.device_ids = module, [0, 1]
+
+        def forward(wrapper, *args, **kwargs):
+            if len(wrapper.device_ids) > 1:
+                raise RuntimeError("NCCL deadlocks under CUDA_LAUNCH_BLOCKING")
+            return wrapper.module(*args, **kwargs)
+
+        self._patch(torch.cuda, "device_count", lambda: 2)
+        self._patch(environment, "cards", lambda: [("Stand-in", "1.0")] * 2)
+        self._patch(torch.nn.DataParallel, "__init__", wrap)
+        self._patch(torch.nn.DataParallel, "forward", forward)
+
+    def have_paged_memory(self):
+        """Return the module of bitsandbytes that allocates it."""
+        library = pytest.importorskip("bitsandbytes")
+
+        def paged(*shape, dtype, device):
+            buffer = torch.empty(shape, dtype=dtype)
+            buffer.is_paged, buffer.page_deviceid = True, None
+            return buffer
+
+        self._patch(library.optim.optimizer, "_PAGED_DEVICE_TYPES", {"cpu"})
+        self._patch(library.functional, "get_paged", paged)
+        self._patch(library.functional, "prefetch_tensor", lambda *_, **__: None)
+        self._patch(library.functional, "fill", torch.Tensor.fill_)
+        return library.functional
+
+    def run_out_of_memory(self):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 4096.00 GiB.")
+
+    def in_fp16(self, factory, **keywords):
+        """Accelerate makes its GradScaler with torch's defaults, and only on a GPU."""
+        trainer = factory(**keywords)
+        internals.use_autocast(trainer, "fp16")
+        assert trainer.accelerator.scaler.get_scale() == 65536
+        return trainer

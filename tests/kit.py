@@ -81,7 +81,7 @@ def tokenizer(wraps=False, **overrides):
 @functools.cache
 def checkpoint(family):
     kind, config = getattr(tf, FAMILIES[family][0]), FAMILIES[family][1]
-    with torch.random.fork_rng():
+    with torch.random.fork_rng([]):
         torch.manual_seed(0)
         kind(kind.config_class(**config)).save_pretrained(_FOLDER / family)
     if family != "vit":

@@ -36,6 +36,15 @@ def finding_the_spare_layer():
     return with_a_spare_layer(finds_it=True)
 
 
+def dying():
+    class Dies(tf.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if args.process_index == 1:
+                os._exit(3)
+
+    return kit.classifier(callbacks=[Dies()])
+
+
 def bypassing():
     def loss(trainer, model, inputs):
         outputs = trainer.model(**inputs)

@@ -21,16 +21,17 @@ def mixed(**keywords):
     return kit.classifier(bf16=True, use_cpu=True, **keywords)
 
 
-def scaled(factor):
-    """A loss scaler as fp16=True brings, on a gradient that overflows from some scale on."""
+def scaled(factor, rows=None, width=0):
+    """A loss scaler as fp16=True brings, and a gradient that overflows in batches this wide."""
 
     def loss(trainer, model, inputs):
         outputs = model(**inputs)
-        if outputs.loss.requires_grad and trainer.accelerator.scaler:
+        is_wide = inputs["input_ids"].shape[1] >= width
+        if outputs.loss.requires_grad and trainer.accelerator.scaler and is_wide:
             outputs.loss.register_hook(lambda slope: (slope * factor).half().float() / factor)
         return outputs.loss, outputs
 
-    trainer = kit.classifier(kind=kit.with_loss(loss), max_grad_norm=0)
+    trainer = kit.classifier(rows, kind=kit.with_loss(loss), max_grad_norm=0)
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
     return trainer
 
@@ -49,8 +50,17 @@ def test_a_scaler_is_given_time_to_find_its_scale(card):
     assert found.measured["steps"] > found.measured["applied"] == 3
 
 
-def test_gradients_that_overflow_at_every_scale(card):
-    found = finding(lambda: scaled(1e12), "precision_trains")
+def test_gradients_that_overflow_at_every_scale_are_found_without_a_gpu():
+    found = finding(lambda: scaled(1e12), "gradients_reach_params")
+    assert found.outcome == "failed"
+    assert "bf16=True" in found.fix
+
+
+def test_gradients_that_overflow_at_every_scale_on_long_rows(card):
+    rows = kit.encoded_reviews(32)
+    for row in rows:
+        row.update(input_ids=(row["input_ids"] * 6)[:60], attention_mask=[1] * 60)
+    found = finding(lambda: scaled(1e12, rows, width=60), "precision_trains")
     assert found.outcome == "failed"
     assert "all 24 steps were skipped" in found.message
 

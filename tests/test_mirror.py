@@ -11,7 +11,7 @@ import torch
 from harness import contents, sandboxed
 from hypothesis import strategies as st
 
-from pytest_hftrain.setup import mirror
+from pytest_hftrain.setup import links, mirror
 
 FILES = ["work/top", "work/a/b/deep", "work/a/near", "work/.hidden/x", "beside/file"]
 NAMES = [*FILES, "work/a", "work/a/b", "beside", "work/new", "work/a/new/er", "work/alias/file"]
@@ -69,11 +69,12 @@ SPELLINGS = [
 paths = st.tuples(st.sampled_from(SPELLINGS), st.sampled_from(NAMES))
 
 
-def make_tree(root):
+def make_tree(root, has_a_link):
     for name in FILES:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(name)
-    (root / "work/alias").symlink_to("../beside")
+    if has_a_link:
+        (root / "work/alias").symlink_to("../beside")
 
 
 def play(root, steps):
@@ -92,24 +93,34 @@ def state(root):
     return contents(root), [path.lstat()[:4] for path in sorted(root.rglob("*"))]
 
 
+def refuse(*_):
+    raise OSError("A required privilege is not held by the client")
+
+
 @pytest.mark.skipif(os.name == "nt", reason="needs links and dir_fd")
+@pytest.mark.parametrize("links_of", ["linux", "windows", "windows, from another drive"])
 @hypothesis.seed(0)
-@hypothesis.settings(max_examples=100, deadline=None, database=None, phases=["generate"])
+@hypothesis.settings(max_examples=60, deadline=None, database=None, phases=["generate"])
 @hypothesis.given(
     st.lists(st.tuples(st.sampled_from(WRITERS), paths, paths), min_size=3, max_size=10),
     st.booleans(),
 )
-def test_the_real_tree_stays_and_the_program_sees_its_own(steps, copies_up_front):
+def test_the_real_tree_stays_and_the_program_sees_its_own(links_of, steps, copies_up_front):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         plain, guarded = Path(folder).resolve() / "plain", Path(folder).resolve() / "guarded"
-        make_tree(plain)
-        make_tree(guarded)
+        make_tree(plain, links_of == "linux")
+        make_tree(guarded, links_of == "linux")
         before = state(guarded)
         patch.chdir(plain / "work")
         expected = play(plain, steps)
         if not copies_up_front:
             patch.setattr(mirror, "_ENTRIES_UP_FRONT", 1)
             patch.setattr(mirror, "_LARGEST_UP_FRONT", 0)
+        if links_of != "linux":  # without developer mode
+            patch.setattr(links, "IS_WINDOWS", True)
+            patch.setattr(links, "_symlink", refuse)
+            patch.setattr(links, "_junction", os.symlink if links_of == "windows" else refuse)
+            patch.setattr(links, "_hard_link", os.link if links_of == "windows" else refuse)
         with sandboxed(guarded / "work"):
             seen = play(guarded, steps)
         assert state(guarded) == before

@@ -1,4 +1,4 @@
-"""Real ranks in processes of their own. Each launch takes seconds, so setups hold several faults."""
+"""Real ranks in processes of their own. A launch takes seconds, so setups hold several faults."""
 
 import re
 
@@ -88,6 +88,11 @@ def test_the_fix_works(name):
     found = on_two(name)
     assert alarms(found) == {}
     assert found["ranks_match_one_process"].outcome == "passed"
+
+
+@pytest.mark.slow
+def test_a_rank_that_dies_without_raising():
+    assert_found(on_two("dying"), ranks_finish_steps=r"Rank 1 died.*exited with status 3")
 
 
 def test_a_deadlock_gives_each_stack_and_leaves_no_process(monkeypatch):

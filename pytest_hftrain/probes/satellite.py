@@ -171,7 +171,7 @@ def _wait(
     flight: Flight,
     seen: set[psutil.Process],
 ) -> None:
-    """Wait until all have finished or one has failed, or stop them shortly before the time limit."""
+    """Wait until all have finished or one has failed, or until shortly before the time limit."""
     deadline = bench.deadline - 2 * _STACK_SECONDS
     busy_at, worked = time.monotonic(), 0.0
     while running := [process for process in started if process.poll() is None]:

@@ -119,8 +119,11 @@ class Files:
                 names = (full, os.path.realpath(full))
                 if any(self.mirror.has_changed(name, with_entries) for name in names):
                     seen = self.mirror.place(full)
-            if seen.startswith(self.mirror.scratch):
-                seen = links.past_stub(seen)
+            if seen.startswith(self.mirror.scratch) and (target := links.past_stub(seen)) != seen:
+                if self.mirror.has_changed(target):  # the stub was moved, and its old name is gone
+                    self.mirror.claim(seen)
+                else:
+                    seen = target
             return path if seen == full else _like(path, seen)
 
     def for_writing(self, path: Any, change: Change = "content") -> Any:

@@ -24,7 +24,7 @@ def make(target: str, link: str) -> None:
     if not IS_WINDOWS:
         os.symlink(target, link)
         return
-    for maker in (_symlink, _junction if os.path.isdir(target) else os.link):
+    for maker in (_symlink, _junction if os.path.isdir(target) else _hard_link):
         with contextlib.suppress(OSError):
             maker(target, link)
             if os.path.islink(link) or os.path.samefile(target, link):
@@ -40,6 +40,10 @@ def make(target: str, link: str) -> None:
 
 def _symlink(target: str, link: str) -> None:
     os.symlink(target, link, os.path.isdir(target))
+
+
+def _hard_link(target: str, link: str) -> None:
+    os.link(target, link)
 
 
 def _junction(target: str, link: str) -> None:

@@ -156,7 +156,7 @@ class Mirror:
         return bool(path) and path in self._changed
 
     def _is_own(self, path: str) -> bool:
-        """Return whether `path` leads to the program's own entry, and through no link to the user's."""
+        """Return whether `path` is the program's own entry, and no link to the user's."""
         return self.may_write(os.path.realpath(links.past_stub(path)))
 
     def _lock(self) -> contextlib.AbstractContextManager[object]:

@@ -31,7 +31,7 @@ def _forks() -> bool:
 
 
 def _without_the_program(original: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
-    """Return a child's preparation. A program that asks to spawn on Linux is run again, as it is."""
+    """Return a child's preparation. A program that asks Linux to spawn is run again."""
     found = original(name)
     if _forks() and not found.get("init_main_from_path", "").lower().endswith(".ipynb"):
         return found

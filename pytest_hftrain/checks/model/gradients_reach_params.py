@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from pytest_hftrain import probes
@@ -35,7 +36,8 @@ def gradients_reach_params(bench: Bench) -> Finding:
                 "parameters": listed(seen.not_finite[::-1], 3),
                 **({"operation": raised.text} if raised else {}),
             },
-            fix="keep sqrt, log, norm and division away from 0 with a small epsilon",
+            fix="keep sqrt, log, norm and division away from 0 with a small epsilon"
+            + ", or take bf16=True for its range" * (run.loss_scale < math.inf),
         )
     if not seen.nonzero:
         return _all_zero(bench, seen)
