@@ -97,7 +97,7 @@ def test_gpu_settings_are_substituted_and_listed(project):
     result, setups = project.check("--hftrain=job:make", "--hftrain-memory=1GiB")
     checks, notes = setups["job:make"], " ".join(project.report["setups"][0]["substitutions"])
     assert (result.ret, checks["weights_update"]["outcome"]) == (0, "passed")
-    for word in ("bf16", "tf32", "flash", "device_map", "DeepSpeed", "liger", "set_device", "CUDA"):
+    for word in ("bf16", "tf32", "flash", "device_map", "DeepSpeed", "liger", "set_device", "moved to"):
         assert word in notes
         result.stdout.fnmatch_lines([f"*replaced*{word}*"])
     for name in ("schedule_fits_run", "fits_memory_budget"):
