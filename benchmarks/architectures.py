@@ -80,7 +80,7 @@ def make(head, folder, is_shifted):
 def shortfall(name, folder, factory):
     settings = Settings(name, "job:make", folder, shrink=True)
     with contextlib.closing(LocalRunner(settings)) as runner:
-        runner.bench.factory = factory
+        runner.setup.factory = factory
         verdicts = Verdicts(settings, REQUESTS, runner.examine)
         found = {check: verdicts[check].finding for check in CHECKS}
     alarms = [check for check in CHECKS if found[check].outcome in ("failed", "errored")]

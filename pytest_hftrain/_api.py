@@ -9,12 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pytest_hftrain.checks import BUILD
 from pytest_hftrain.core import environment
 from pytest_hftrain.core.project import Project
 from pytest_hftrain.core.secrets import redacted
 from pytest_hftrain.core.settings import PER_SETUP, SettingsError
 from pytest_hftrain.core.words import did_you_mean
-from pytest_hftrain.engine.catalog import CHECKS, REQUESTS
+from pytest_hftrain.engine.catalog import CHECKS, REQUESTS, ROWS
 from pytest_hftrain.engine.verdicts import Verdicts
 from pytest_hftrain.reports import html, json_file, text
 from pytest_hftrain.reports.run import Run, SetupResult
@@ -89,7 +90,7 @@ def check(target: Callable[[], Any] | str, options: dict[str, Any]) -> Report:
         runner: LocalRunner | RemoteRunner = RemoteRunner(settings, lambda probes, doing: None)
         if callable(target) or settings.in_process:
             runner = LocalRunner(settings)
-            runner.bench.factory = target if callable(target) else None
+            runner.setup.factory = target if callable(target) else None
         verdicts, chatter = Verdicts(settings, REQUESTS, runner.examine, CHECKS), io.StringIO()
         with (
             contextlib.closing(runner),
@@ -98,8 +99,8 @@ def check(target: Callable[[], Any] | str, options: dict[str, Any]) -> Report:
         ):
             found = {name: verdicts[name] for name in CHECKS}
             identity, shown = (
-                found["trainer_builds"].finding.to_json()["measured"],
-                verdicts["show"].finding,
+                found[BUILD].finding.to_json()["measured"],
+                verdicts[ROWS.name].finding,
             )
         run.setups[settings.name] = SetupResult(
             settings.name,

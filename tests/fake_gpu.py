@@ -5,13 +5,14 @@ import contextlib
 import pytest
 import torch
 
+from pytest_hftrain.compat import trainer_names
 from pytest_hftrain.core import environment
-from pytest_hftrain.probes import cards
-from pytest_hftrain.probes.tally import Tally
-from pytest_hftrain.setup import cuda_calls, internals, substitutes
+from pytest_hftrain.probes.capacity.byte_counter import ByteCounter
+from pytest_hftrain.sandbox.no_gpu import cuda_calls, substitutes
+from pytest_hftrain.step import gpu_memory
 
 
-class StandIn(Tally):
+class StandIn(ByteCounter):
     name, capacity = "card", 10**9
 
     def __torch_dispatch__(self, *args, **kwargs):
@@ -27,9 +28,9 @@ class StandIn(Tally):
 class Reading:
     name = "card"
 
-    def __init__(self, tally):
-        self.allocated, self.peak = lambda: tally.live, lambda: tally.peak
-        self.room, self.reset = lambda: tally.capacity, tally.reset_peak
+    def __init__(self, counter):
+        self.allocated, self.peak = lambda: counter.live, lambda: counter.peak
+        self.room, self.reset = lambda: counter.capacity, counter.reset_peak
 
 
 def install(monkeypatch):
@@ -37,13 +38,13 @@ def install(monkeypatch):
 
     @contextlib.contextmanager
     def watched(trainer):
-        with StandIn() as tally:
-            tally.count(trainer.model.parameters())
-            yield [Reading(tally)]
+        with StandIn() as counter:
+            counter.count(trainer.model.parameters())
+            yield [Reading(counter)]
 
-    monkeypatch.setattr(cards, "why_missing", lambda: "")
-    monkeypatch.setattr(cards, "require_in_use", lambda trainer: None)
-    monkeypatch.setattr(cards, "watched", watched)
+    monkeypatch.setattr(gpu_memory, "why_missing", lambda: "")
+    monkeypatch.setattr(gpu_memory, "require_in_use", lambda trainer: None)
+    monkeypatch.setattr(gpu_memory, "watched", watched)
     return lambda capacity: monkeypatch.setattr(StandIn, "capacity", capacity)
 
 
@@ -116,6 +117,6 @@ class Imitated:
     def in_fp16(self, factory, **keywords):
         """Accelerate makes its GradScaler with torch's defaults, and only on a GPU."""
         trainer = factory(**keywords)
-        internals.use_autocast(trainer, "fp16")
+        trainer_names.use_autocast(trainer, "fp16")
         assert trainer.accelerator.scaler.get_scale() == 65536
         return trainer

@@ -27,8 +27,8 @@ def running(factory, **settings):
 
 @contextlib.contextmanager
 def sandboxed(folder, **settings):
-    with running(None, cwd=str(folder), **settings) as (_, runner), runner.bench.sandbox.entered():
-        yield runner.bench.sandbox
+    with running(None, cwd=str(folder), **settings) as (_, runner), runner.setup.sandbox.entered():
+        yield runner.setup.sandbox
 
 
 def contents(folder):
@@ -44,7 +44,7 @@ def findings(factory, names=CHECKS, **settings):
         settings["writable"] = [settings["baseline"]]
     with running(factory, **settings) as (chosen, runner):
         verdicts = Verdicts(chosen, REQUESTS, runner.examine, names)
-        with runner.bench.sandbox.entered():  # once, as in a worker
+        with runner.setup.sandbox.entered():  # once, as in a worker
             return {name: verdicts[name].finding for name in names}
 
 

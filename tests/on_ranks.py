@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 from torch.utils.data import DataLoader
 
-from pytest_hftrain.setup import internals
+from pytest_hftrain.compat import pytorch
 
 
 def _evaluated(**keywords):
@@ -122,7 +122,7 @@ def gathering_the_others_without_gradients():
 
 
 def gathering_as_the_fix_says():
-    name = internals.gather_with_gradients()
+    name = pytorch.gather_with_gradients()
     gather = pydoc.locate(name)
     if name.endswith("single"):
         return _two_towers(lambda passages: gather(passages, 0, torch.distributed.group.WORLD))

@@ -11,7 +11,8 @@ from harness import alarms, finding, findings, having, running, sandboxed
 from setups import ranges, tasks
 
 from pytest_hftrain.engine.catalog import CHECKS, STAGES
-from pytest_hftrain.probes import cards, rehearsal
+from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.step import gpu_memory
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 SCRIPT = """
@@ -126,7 +127,7 @@ def test_no_second_copy_of_the_weights_is_run(machine, factory):
 
 
 def test_a_model_that_fills_its_gpu_is_overfitted_from_the_host(machine, monkeypatch):
-    monkeypatch.setattr(cards, "spare_bytes", lambda trainer: 1000)
+    monkeypatch.setattr(gpu_memory, "spare_bytes", lambda trainer: 1000)
     kept, step = set(), torch.optim.Adam.step
 
     def note(optimizer):
@@ -161,10 +162,10 @@ def test_a_paged_optimizer_allocates_its_state_once(machine, monkeypatch):
 def test_a_parked_program_gives_its_weights_back(machine, project):
     project.write("train.py", SCRIPT)
     with running(None, target="train.py", cwd=str(project.path)) as (_, runner):
-        with runner.bench.sandbox.entered():
-            weight = runner.bench.trainer.model.classifier.weight
+        with runner.setup.sandbox.entered():
+            weight = runner.setup.training.model.classifier.weight
             storage = weight.data
-            runner.bench.discard_trainer()
+            runner.setup.discard_training()
         assert weight.device.type == "cpu"
         assert weight.data_ptr() != storage.data_ptr()
 
@@ -176,8 +177,8 @@ def test_fp16_passes_where_the_first_scales_overflow(machine):
         net.lm_head.weight.data *= 20  # which steepens every gradient before it
         return machine.in_fp16(kit.language_model, net=net, **keywords)
 
-    with running(make) as (_, runner), runner.bench.sandbox.entered():
-        assert rehearsal.rehearse(runner.bench).loss_scale < 2**15
+    with running(make) as (_, runner), runner.setup.sandbox.entered():
+        assert rehearsal.rehearse(runner.setup).loss_scale < 2**15
     names = ["weights_update", "overfits_one_batch", "accumulation_equivalent", "resume_matches"]
     found = findings(make, names)
     assert {name: one.message for name, one in found.items() if one.outcome != "passed"} == {}
@@ -186,7 +187,7 @@ def test_fp16_passes_where_the_first_scales_overflow(machine):
 def test_a_baseline_from_a_cpu_passes_on_a_gpu(machine, tmp_path, monkeypatch):
     names = [*STAGES["baseline"], "checkpoint_reloads", "weights_update"]
     with monkeypatch.context() as patch:
-        patch.setattr("pytest_hftrain.setup.substitutes.lacks_gpu", lambda: True)
+        patch.setattr("pytest_hftrain.sandbox.no_gpu.substitutes.lacks_gpu", lambda: True)
         patch.setattr(tf.TrainingArguments, "_setup_devices", property(on_the_cpu))
         recorded = findings(kit.classifier, names, baseline=str(tmp_path), record=True)
     assert {one.outcome for one in recorded.values()} == {"passed"}

@@ -1,4 +1,4 @@
-"""What only a real card can show: `tox -e gpu`."""
+"""What only a real GPU can show: `tox -e gpu`."""
 
 import kit
 import pytest

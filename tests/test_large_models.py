@@ -12,8 +12,8 @@ import transformers as tf
 from harness import alarms, finding, findings, running
 from setups import tasks
 
-from pytest_hftrain.probes.tally import Tally
-from pytest_hftrain.setup import narrowing
+from pytest_hftrain.probes.capacity.byte_counter import ByteCounter
+from pytest_hftrain.sandbox.shrink import narrowing
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 MUST_RUN = ["ids_below_vocab", "labels_in_range", "lengths_below_positions", "weights_update"]
@@ -97,7 +97,16 @@ def test_gpu_settings_are_substituted_and_listed(project):
     result, setups = project.check("--hftrain=job:make", "--hftrain-memory=1GiB")
     checks, notes = setups["job:make"], " ".join(project.report["setups"][0]["substitutions"])
     assert (result.ret, checks["weights_update"]["outcome"]) == (0, "passed")
-    for word in ("bf16", "tf32", "flash", "device_map", "DeepSpeed", "liger", "set_device", "moved to"):
+    for word in (
+        "bf16",
+        "tf32",
+        "flash",
+        "device_map",
+        "DeepSpeed",
+        "liger",
+        "set_device",
+        "moved to",
+    ):
         assert word in notes
         result.stdout.fnmatch_lines([f"*replaced*{word}*"])
     for name in ("schedule_fits_run", "fits_memory_budget"):
@@ -150,7 +159,7 @@ def test_a_stand_in_keeps_what_checks_rely_on(large):
 
     with running(make, shrink=True) as (_, runner):
         assert "new score is frozen" in runner.examine("adapter_wired").message
-        config = runner.bench.trainer.model.config
+        config = runner.setup.training.model.config
     kept = (config.vocab_size, config.max_position_embeddings, config.num_attention_heads)
     assert (kept, config.num_hidden_layers, config.name_or_path) == (
         (kit.VOCABULARY, 64, 64),
@@ -220,7 +229,7 @@ def medium(rows_in_a_batch=8, layers=1, **arguments):
 def test_the_forecast_is_near_a_real_run_and_names_a_change_that_fits(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trainer = medium()
-    with Tally() as real:
+    with ByteCounter() as real:
         real.count(trainer.model.parameters())
         trainer.train()
     budget = f"{real.peak * 0.7 / 2**20:.0f}MiB"

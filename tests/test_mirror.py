@@ -11,7 +11,7 @@ import torch
 from harness import contents, sandboxed
 from hypothesis import strategies as st
 
-from pytest_hftrain.setup import links, mirror
+from pytest_hftrain.sandbox.isolation import links, mirror
 
 FILES = ["work/top", "work/a/b/deep", "work/a/near", "work/.hidden/x", "beside/file"]
 NAMES = [*FILES, "work/a", "work/a/b", "beside", "work/new", "work/a/new/er", "work/alias/file"]

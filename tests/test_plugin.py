@@ -176,7 +176,7 @@ def test_pdb_opens_in_the_users_frame(project):
 
 
 def test_long_work_shows_progress(project, monkeypatch):
-    monkeypatch.setattr("pytest_hftrain.plugin.lab._QUIET_SECONDS", 0.5)
+    monkeypatch.setattr("pytest_hftrain.plugin.coordinator._QUIET_SECONDS", 0.5)
     project.write("job.py", "import time\ndef make(): time.sleep(2)")
     result = project.run("--hftrain=job:make")
     result.stdout.fnmatch_lines(["job:make::trainer_builds: running the factory (* s)*"])

@@ -7,7 +7,7 @@ import pytest
 from harness import alarms, findings
 
 from pytest_hftrain.engine.catalog import STAGES
-from pytest_hftrain.probes import satellite
+from pytest_hftrain.setup import jobs
 
 RANKS = STAGES["ranks"]
 
@@ -96,7 +96,7 @@ def test_a_rank_that_dies_without_raising():
 
 
 def test_a_deadlock_gives_each_stack_and_leaves_no_process(monkeypatch):
-    monkeypatch.setattr(satellite, "_IDLE_SECONDS", 4)
+    monkeypatch.setattr(jobs, "_IDLE_SECONDS", 4)
     found = on_two("deadlocked")
     assert_found(found, ranks_finish_steps=r"deadlock.*rank 0 .*recv.*on_step_end.*rank 1 .*recv")
     command_lines = [
@@ -104,7 +104,7 @@ def test_a_deadlock_gives_each_stack_and_leaves_no_process(monkeypatch):
         for p in psutil.process_iter(["cmdline", "ppid"])
         if p.info["ppid"] in (1, psutil.Process().pid)
     ]
-    assert not [line for line in command_lines if "probes.satellite" in line]
+    assert not [line for line in command_lines if jobs.__name__ in line]
 
 
 def test_without_the_flag_they_skip_and_build_nothing():

@@ -42,9 +42,10 @@ def with_an_optimizer_of_its_own():
 )
 def test_three_steps_replay_bit_for_bit_on_the_same_objects(factory):
     runs = []
-    with running(factory) as (_, runner), runner.bench.sandbox.entered():
+    with running(factory) as (_, runner), runner.setup.sandbox.entered():
         for _ in range(2):
-            with runner.bench.borrowed() as trainer:
+            with runner.setup.borrowed() as training:
+                trainer = training.source
                 trainer.args.max_steps = 3
                 trainer.train()
                 runs.append((trainer, [p.detach().clone() for p in trainer.model.parameters()]))
@@ -59,7 +60,8 @@ def test_a_change_to_a_large_frozen_weight_brings_a_new_build():
         net.words.requires_grad_(False)
         return kit.classifier(net=net)
 
-    with running(factory) as (_, runner), runner.bench.sandbox.entered():
-        with runner.bench.borrowed() as first:
+    with running(factory) as (_, runner), runner.setup.sandbox.entered():
+        with runner.setup.borrowed() as training:
+            first = training.source
             first.model.words.weight.data[123, 4] += 1
-        assert runner.bench.trainer is not first
+        assert runner.setup.training.source is not first

@@ -15,7 +15,7 @@ import torch
 from harness import contents, finding, running, sandboxed
 
 from pytest_hftrain.core import confinement
-from pytest_hftrain.setup import files, mirror
+from pytest_hftrain.sandbox.isolation import files, mirror
 
 confined = pytest.mark.skipif(not confinement.is_offered(), reason="the kernel confines nothing")
 WRITTEN_BY_THE_TEST = {"report.json", "pyproject.toml", "train.py", "src", "pkg"}
@@ -351,7 +351,7 @@ def test_local_data_files_keep_their_place_in_the_datasets_cache(tmp_path):
     for _ in range(2):
         with (
             running(None, cwd=str(tmp_path / "work")) as (_, runner),
-            runner.bench.sandbox.entered(),
+            runner.setup.sandbox.entered(),
         ):
             datasets.load_dataset("csv", data_files="rows.csv", cache_dir=str(tmp_path / "cache"))
     assert len(list((tmp_path / "cache").rglob("*.arrow"))) == 1
@@ -363,6 +363,6 @@ def test_the_sandbox_takes_its_patches_with_it():
         return open, os.getcwd(), dict(os.environ), save
 
     before = state()
-    with running(None, env={"EXTRA": "1"}) as (_, runner), runner.bench.sandbox.entered():
+    with running(None, env={"EXTRA": "1"}) as (_, runner), runner.setup.sandbox.entered():
         assert os.environ["EXTRA"] == "1"
     assert state() == before

@@ -11,7 +11,7 @@ from harness import finding, findings
 from hypothesis import strategies as st
 from setups import collators, rows
 
-from pytest_hftrain.probes import stored
+from pytest_hftrain.data import arrow
 
 TOKENS = st.lists(st.sampled_from([-100, -1, 0, 3, 9, 10, 2**31 - 1]), max_size=4)
 
@@ -34,9 +34,9 @@ def test_the_scan_agrees_with_a_loop_over_the_rows(table, data):
     dataset = dataset.select(picked) if picked else dataset
     scanned = {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stored, "_MOST_CHUNK_ROWS", 3)
-        patch.setattr(stored, "_INDEX_BLOCK", 4)
-        for chunk in stored.Stored(dataset).chunks(["flat", "nested"]):
+        patch.setattr(arrow, "_MOST_CHUNK_ROWS", 3)
+        patch.setattr(arrow, "_INDEX_BLOCK", 4)
+        for chunk in arrow.Stored(dataset).chunks(["flat", "nested"]):
             flat, nested = chunk.columns["flat"], chunk.columns["nested"]
             facts = flat.outside(10, -100), flat.widths, nested.outside(10), nested.widths
             scanned |= dict(zip(chunk.rows.tolist(), np.transpose(facts).tolist(), strict=True))

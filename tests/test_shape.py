@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,17 +13,79 @@ import pytest_hftrain
 from pytest_hftrain.engine.catalog import CHECKS, STAGES
 
 PACKAGE = Path(pytest_hftrain.__file__).parent
-LAYERS = ["plugin", "reports", "runner", "engine", "checks", "probes", "tasks", "setup", "core"]
+LAYERS = [
+    "plugin", "reports", "runner", "engine", "checks", "probes", "rehearsal", "sampling", "step",
+    "data", "tasks", "setup", "training", "target", "sandbox", "util", "compat", "core",
+]  # fmt: skip
+OF_PYTHON = {
+    "_abc", "_actions", "_builtin_open", "_current_frames", "_exit", "_getframe", "_io",
+    "_raw_input", "_tunnel_host", "_winapi",
+}  # fmt: skip
+NO_NAMES = {"_pytest", "_hftrain_caught"}
 HEAVY = {"torch", "transformers", "datasets", "peft", "accelerate", "numpy", "pyarrow"}
 
 
-def imports(layer):
+def nodes(layer):
     for file in (PACKAGE / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        yield from ast.walk(ast.parse(file.read_text("utf-8")))
+
+
+def imports(layer):
+    for node in nodes(layer):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def between(first, last):
+    return LAYERS[LAYERS.index(first) : LAYERS.index(last) + 1]
+
+
+def strings(layer):
+    return {n.value for n in nodes(layer) if isinstance(n, ast.Constant) and type(n.value) is str}
+
+
+def test_each_folder_is_a_layer_or_in_one_and_is_small():
+    assert {file.parent.name for file in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+    assert max(len(list(file.parent.glob("*.py"))) for file in PACKAGE.rglob("__init__.py")) <= 20
+
+
+@pytest.mark.parametrize("layer", between("engine", "tasks"))
+def test_checks_and_probes_do_not_know_the_trainer(layer):
+    names = {getattr(node, "attr", None) or getattr(node, "id", "") for node in nodes(layer)}
+    names |= {part for name in imports(layer) for part in name.split(".")}
+    assert {name for name in names if "trainer" in name.lower()} == set()
+    # The user's own object may be searched and named, and nothing is asked of it.
+    owners = (node.value for node in nodes(layer) if isinstance(node, ast.Attribute))
+    assert not [owner for owner in owners if ast.unparse(owner).endswith("training.source")]
+
+
+def test_one_place_starts_a_run():
+    calls = [node.func for node in nodes("") if isinstance(node, ast.Call)]
+    assert [ast.unparse(call) for call in calls].count("trainer.train") == 1
+
+
+@pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer != "compat"])
+def test_private_names_of_other_libraries_are_in_compat(layer):
+    ours = {
+        getattr(node, "name", None) or getattr(node, "attr", None) or node.id
+        for node in nodes(layer)
+        if isinstance(node, ast.FunctionDef | ast.ClassDef)
+        or (isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store))
+    }
+    paths = [*imports(layer), *(node.attr for node in nodes(layer) if type(node) is ast.Attribute)]
+    paths += [text for text in strings(layer) if re.fullmatch(r"[\w.:]+", text)]
+    used = {part for path in paths for part in re.split("[.:]", path) if re.match("_[a-z]", part)}
+    assert used - ours - OF_PYTHON - NO_NAMES == set()
+
+
+def test_only_checks_name_checks():
+    """The catalog orders them, and the page draws what three of them have measured."""
+    for layer in set(LAYERS) - {"checks"}:
+        charted = {"overfits_one_batch", "schedule_fits_run", "fits_memory_budget"}
+        allowed = {"reports": charted, "engine": {"fits_memory_budget"}}.get(layer, set())
+        assert strings(layer) & CHECKS.keys() == allowed
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -33,7 +96,7 @@ def test_imports_run_down_the_layers(layer):
     )
     tops = {parts[0] for parts in names}
     assert layer == "plugin" or not tops & {"pytest", "_pytest"}
-    assert layer in ("probes", "tasks", "setup") or not tops & HEAVY
+    assert layer in between("probes", "compat") or not tops & HEAVY
 
 
 def test_no_name_is_part_of_another():

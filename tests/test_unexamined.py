@@ -15,8 +15,8 @@ from setups import tasks
 import pytest_hftrain
 from pytest_hftrain.core.finding import CannotJudge
 from pytest_hftrain.engine.catalog import REQUESTS, STAGES
-from pytest_hftrain.probes import rehearsal
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.setup.under_test import Setup
 
 DECLARED = {
     f"{file.stem}.{name}"
@@ -26,26 +26,26 @@ DECLARED = {
 # The probes that a sound setup does not need, and a faulty one that does.
 FOR_FAULTS = {
     "accumulation.ignores_scale": "loss_function_ignores_the_count",
-    "cuts.backward_blowup": "square_root_at_zero",
-    "cuts.blowup": "logarithm_of_logits",
-    "cuts.cut_before": "forward_under_no_grad",
+    "graph_breaks.backward_blowup": "square_root_at_zero",
+    "graph_breaks.blowup": "logarithm_of_logits",
+    "graph_breaks.cut_before": "forward_under_no_grad",
     "examples._by_row": "seq2seq_targets_without_a_stop_token",
     "independence.reads_pad_id": "decoder_classifier_looks_for_another_pad_id",
-    "labels._hot_counts": "tuned_threshold_on_logits",
-    "loader.repeats_for_each_worker": "stream_ignores_its_workers",
-    "loader.shares_randomness": "workers_copy_one_generator",
+    "class_labels._hot_counts": "tuned_threshold_on_logits",
+    "loader_order.repeats_for_each_worker": "stream_ignores_its_workers",
+    "loader_order.shares_randomness": "workers_copy_one_generator",
     "objective.zero_factors": "loss_times_zero",
     "ranges.beyond_reach": "similarities_up_to_five",
     "ranges.raises": "dropout_layer_made_in_the_forward_pass",
-    "repairs.what_metrics_expected": "metric_given_logits",
+    "metric_inputs.what_metrics_expected": "metric_given_logits",
     "resuming.repeated": "counter_in_a_closure",
-    "targets.identical_pairs": "half_of_the_pairs_alike",
+    "empty_targets.identical_pairs": "half_of_the_pairs_alike",
     "values.not_finite": "tuned_threshold_on_logits",
     "values.processor_settings": "pixels_divided_twice",
 }
-FOR_RANKS = {"ranks.own_epoch", "ranks.reference"}
+FOR_RANKS = {"rank_launch.own_epoch", "rank_launch.reference"}
 FOR_A_GPU = {"allocation.growth", "headroom.fits", "precision.comparison", "precision.steps"}
-STARTS_PROCESSES = {"ranks.flight", "forecast.forecast"}
+STARTS_PROCESSES = {"rank_launch.launch", "forecast.forecast"}
 # For these, what the model raises is the fact. One check reports it, and blocks the others.
 REPORTED_BY = dict.fromkeys(["trace.trace", "rehearsal.rehearse"], "loss_has_grad_fn")
 
@@ -56,9 +56,9 @@ class Sabotage:
     def __init__(self, patch, left_out=STARTS_PROCESSES):
         self.needs, self.stack = collections.defaultdict(set), []
         self.victim, self.error, self.struck = None, None, set()
-        original = Bench.fact
+        original = Setup.fact
 
-        def fact(bench, work, doing, args):
+        def fact(setup, work, doing, args):
             name = f"{work.__module__.rpartition('.')[2]}.{work.__name__}"
 
             @functools.wraps(work)
@@ -72,11 +72,11 @@ class Sabotage:
             self.needs[self.stack[-1]].add(name)
             self.stack.append(name)
             try:
-                return original(bench, sabotaged, doing, args)
+                return original(setup, sabotaged, doing, args)
             finally:
                 self.stack.pop()
 
-        patch.setattr(Bench, "fact", fact)
+        patch.setattr(Setup, "fact", fact)
 
     def strike(self, *_):
         if self.stack[-1:] == [self.victim]:
@@ -95,17 +95,19 @@ class Sabotage:
         """Return the passes without a probe that raised our error, gave up, or met the model's."""
         self.victim, self.needs, wrong = None, collections.defaultdict(set), []
         hook = torch.nn.modules.module.register_module_forward_pre_hook(self.strike)
-        with hook, running(setup, **settings) as (_, runner), runner.bench.sandbox.entered():
+        with hook, running(setup, **settings) as (_, runner), runner.setup.sandbox.entered():
             for check in checks:
                 self.passes(runner, check)
-            facts = runner.bench._facts
+            facts = runner.setup._facts
             for probe in sorted(probes & set().union(*self.needs.values())):
                 needy = [check for check in checks if self.reaches(check, probe)]
                 spared = {
-                    key: fact for key, fact in facts.items() if not self.reaches(key[0], probe)
+                    key: fact
+                    for key, fact in facts.items()
+                    if not self.reaches(".".join(key[0].split(".")[-2:]), probe)
                 }
                 for error in (TypeError("a slip"), CannotJudge("No way."), None):
-                    runner.bench._facts, self.victim, self.error = dict(spared), probe, error
+                    runner.setup._facts, self.victim, self.error = dict(spared), probe, error
                     asked = [REPORTED_BY[probe]] if probe in REPORTED_BY and not error else needy
                     passed = [check for check in asked if self.passes(runner, check)]
                     if (probe, error) in self.struck:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, Literal, TypeVar
 
-from pytest_hftrain.core.finding import Finding
+from pytest_hftrain.core.finding import Finding, Outcome, passed
 from pytest_hftrain.core.settings import Settings
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.setup.under_test import Setup
 
+T = TypeVar("T")
+BUILD = "trainer_builds"
+"""The check that every other one needs. What it measures says what was built."""
 RANGES = ("ids_below_vocab", "lengths_below_positions", "labels_in_range")
 """Whatever runs the model without the guard needs these."""
 FED = ("inputs_reach_model", "rows_load")
@@ -31,65 +33,75 @@ DATA = (
 """Faults of the data that raise nothing by themselves, and show again in the loss."""
 
 
+Condition = Callable[[Setup], str]
+"""Returns why a setup does not meet it; nothing where it does. See `conditions`."""
+
+
 @dataclass(frozen=True)
 class Check:
+    """A function that judges one thing, and all that the engine must know to run it."""
+
     name: str
     stage: str
     judge: Callable[[Any], Finding]
-    needs: Sequence[str]
+    needs: Sequence[str] = (BUILD,)
     """It does not run if one of these failed."""
-    explained_by: Sequence[str]
+    explained_by: Sequence[str] = ()
     """It runs, and is blocked if it fails and so does one of these."""
-
     asked_by: str = ""
     """The setting without which it skips, and nothing is built for it."""
-    is_core: bool = False
+    device: Literal["", "cpu", "cuda"] = ""
+    """The only kind of device on which it has a verdict, if there is one."""
+    requires: Sequence[Condition] = ()
+    """It skips unless the setup meets these."""
+    passes_only_with: Sequence[Condition] = ()
+    """It can fail without these, but then skips in place of passing."""
+    reports: Sequence[str] = ()
+    """The faults that it reports. A check whose probe meets one of them is blocked by this one."""
+    core: bool = False
     """Whether the summary says so even where it does not apply."""
     is_review: bool = False
-    """Whether it is given a `Desk` in pytest's process, and not the bench in the worker."""
+    """Whether it is given `Results` in pytest's process, and not the setup in the worker."""
 
     @property
     def doc(self) -> str:
         return inspect.getdoc(self.judge) or ""
 
 
+def check(**declared: Any) -> Callable[[Callable[[Any], Finding]], Check]:
+    """Make a `Check` of a function, with these of its fields. Its stage is the folder it is in."""
+    return lambda judge: Check(judge.__name__, judge.__module__.split(".")[-2], judge, **declared)
+
+
 @dataclass(frozen=True)
-class Desk:
-    """Where findings are reviewed: outside the sandbox, with no trainer at hand."""
+class Request(Generic[T]):
+    """A question to the worker that gives no verdict. Its answer is a dataclass of plain values."""
+
+    name: str
+    kind: type[T]
+    probe: Callable[[Setup], T]
+    needs: Sequence[str] = (BUILD,)
+
+    def as_check(self) -> Check:
+        """Return a check whose finding carries the answer, so that it runs as checks do."""
+
+        def judge(setup: Setup) -> Finding:
+            return passed("It is answered.", **vars(self.probe(setup)))
+
+        return Check(self.name, "", judge, self.needs)
+
+    def answer(self, finding: Finding) -> T | Finding:
+        """Return the answer in such a finding, or else the finding, which says why it has none."""
+        return self.kind(**finding.measured) if finding.outcome is Outcome.PASSED else finding
+
+
+@dataclass(frozen=True)
+class Results:
+    """What a review is given: the settings, and the findings and answers on the setup."""
 
     settings: Settings
     finding: Callable[[str], Finding]
     selected: Callable[[], list[Check]]
 
-
-def check(
-    needs: Sequence[str] = ("trainer_builds",),
-    explained_by: Sequence[str] = (),
-    asked_by: str = "",
-    core: bool = False,
-) -> Callable[[Callable[[Bench], Finding]], Check]:
-    """Make a check of a function. Its stage is the package that it is in."""
-
-    def decorate(judge: Callable[[Bench], Finding]) -> Check:
-        return Check(
-            judge.__name__,
-            judge.__module__.split(".")[-2],
-            judge,
-            needs,
-            explained_by,
-            asked_by,
-            core,
-        )
-
-    return decorate
-
-
-def review(
-    needs: Sequence[str], explained_by: Sequence[str] = (), asked_by: str = ""
-) -> Callable[[Callable[[Desk], Finding]], Check]:
-    """Make a check of a function that judges what the worker has answered."""
-
-    def decorate(judge: Any) -> Check:
-        return dataclasses.replace(check(needs, explained_by, asked_by)(judge), is_review=True)
-
-    return decorate
+    def ask(self, request: Request[T]) -> T | Finding:
+        return request.answer(self.finding(request.name))

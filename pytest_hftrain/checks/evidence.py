@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.core.finding import Finding, Outcome
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.sampling import quoting
+from pytest_hftrain.setup.under_test import Setup
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.ranges import Scan
-    from pytest_hftrain.probes.survey import Hits
+    from pytest_hftrain.data.survey import Hits
+    from pytest_hftrain.probes.data.ranges import Scan
 
 NO_GRAD_FN = '"element 0 of tensors does not require grad and does not have a grad_fn"'
 DEVICE_ASSERT = '"CUDA error: device-side assert triggered"'
@@ -27,12 +27,12 @@ def covered(scanned: Iterable[Hits]) -> dict[str, str]:
     return {name: hits.coverage for name, hits in fewest.items()}
 
 
-def offenders(bench: Bench, scan: Scan) -> dict[str, str]:
+def offenders(setup: Setup, scan: Scan) -> dict[str, str]:
     if scan.padded:
         split, rows, _ = scan.padded
         return {split.name: f"the padding, when rows {rows[0]} and {rows[1]} share a batch"}
     first = scan.broken[0]
-    quoted = probes.quoting.quote(bench, first.split, first.rows[0])
+    quoted = quoting.quote(setup, first.split, first.rows[0])
     return {hits.split.name: str(hits) for hits in scan.broken} | quoted
 
 
@@ -43,8 +43,8 @@ def worst(findings: Iterable[Finding | None]) -> Finding | None:
     )
 
 
-def collator_name(bench: Bench) -> str:
-    collator = bench.trainer.data_collator
+def collator_name(setup: Setup) -> str:
+    collator = setup.training.collator
     name: str = getattr(collator, "__name__", type(collator).__name__)
     return name if "collat" in name.lower() else f"the collator {name}"
 

@@ -1,49 +1,56 @@
-"""Questions that are put to a worker as checks are, and are no items: they give no verdict."""
+"""The questions that reviews, reports and the engine put to a worker."""
 
+# ruff: noqa: PLW0108
 from __future__ import annotations
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import check
-from pytest_hftrain.core.finding import Finding, passed, skipped
-from pytest_hftrain.setup.bench import Bench
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_hftrain.checks import Request
+from pytest_hftrain.core.baseline import Layer
+from pytest_hftrain.probes.baseline import layers, replay, resolved_arguments
+from pytest_hftrain.probes.data import row_display
+from pytest_hftrain.step import gpu_memory
 
 
-@check(needs=["inputs_reach_model"])
-def show(bench: Bench) -> Finding:
-    return passed("The rows as the model gets them.", splits=probes.showing.show(bench))
+@dataclass
+class Rows:
+    """For each split, some rows as the model gets them, and figures on the whole."""
+
+    splits: list[dict[str, Any]]
 
 
-@check(needs=())
-def cuda(bench: Bench) -> Finding:
-    reason = probes.cards.why_missing()
-    return skipped(f"CUDA is missing: {reason}.") if reason else passed("CUDA works.")
+@dataclass
+class ResolvedArguments:
+    """The setup's arguments by name, and the names of those that are left at their defaults."""
+
+    values: dict[str, Any]
+    defaults: list[str]
 
 
-@check()
-def arguments(bench: Bench) -> Finding:
-    return passed("The resolved arguments.", **probes.arguments.resolved(bench))
+@dataclass
+class Cuda:
+    """The number of GPUs that torch can use."""
+
+    count: int
 
 
-@check()
-def data_layer(bench: Bench) -> Finding:
-    return passed("The data.", **vars(probes.layers.data(bench)))
-
-
-@check()
-def batches_layer(bench: Bench) -> Finding:
-    return passed("The batches.", **vars(probes.layers.batches(bench)))
-
-
-@check()
-def model_layer(bench: Bench) -> Finding:
-    return passed("The model.", **vars(probes.layers.model(bench)))
-
-
-@check(needs=["loss_has_grad_fn"])
-def step_layer(bench: Bench) -> Finding:
-    return passed("One step.", **vars(probes.replay.step(bench)))
-
-
-@check(needs=["loss_has_grad_fn"])
-def trajectory_layer(bench: Bench) -> Finding:
-    return passed("A few steps.", **vars(probes.replay.trajectory(bench)))
+_STEPPING = ["loss_has_grad_fn"]
+# Each probe is named inside a lambda, so that torch is imported only when it is asked.
+ROWS = Request("show", Rows, lambda setup: Rows(row_display.show(setup)), ["inputs_reach_model"])
+CUDA = Request("cuda", Cuda, lambda _: Cuda(gpu_memory.require_cuda()), needs=())
+ARGUMENTS = Request(
+    "arguments",
+    ResolvedArguments,
+    lambda setup: ResolvedArguments(*resolved_arguments.resolved(setup)),
+)
+LAYERS = {
+    "data": Request("data_layer", Layer, lambda setup: layers.data(setup)),
+    "batches": Request("batches_layer", Layer, lambda setup: layers.batches(setup)),
+    "model": Request("model_layer", Layer, lambda setup: layers.model(setup)),
+    "step": Request("step_layer", Layer, lambda setup: replay.step(setup), _STEPPING),
+    "trajectory": Request(
+        "trajectory_layer", Layer, lambda setup: replay.trajectory(setup), _STEPPING
+    ),
+}
+ALL: list[Request[Any]] = [ROWS, CUDA, ARGUMENTS, *LAYERS.values()]

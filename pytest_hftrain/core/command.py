@@ -189,8 +189,8 @@ def _read_launch(given: Mapping[str, Any], command: Command, cwd: Path) -> None:
                 return int(str(options[name]).rpartition(":")[2])
         return 0
 
-    cards = options.get("include") or command.env.get("CUDA_VISIBLE_DEVICES") or ""
-    each = number("nproc_per_node", "num_gpus") or len(re.findall(r"(?:^|[:,])\d+", cards))
+    gpus = options.get("include") or command.env.get("CUDA_VISIBLE_DEVICES") or ""
+    each = number("nproc_per_node", "num_gpus") or len(re.findall(r"(?:^|[:,])\d+", gpus))
     command.processes = number("num_processes") or (each or 1) * (
         number("nnodes", "num_nodes") or 1
     )

@@ -23,7 +23,7 @@ def library_versions() -> dict[str, str]:
 
 
 def describe() -> dict[str, Any]:
-    found = cards()
+    found = gpus()
     return {
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
@@ -33,7 +33,7 @@ def describe() -> dict[str, Any]:
     }
 
 
-def cards() -> list[tuple[str, str]]:
+def gpus() -> list[tuple[str, str]]:
     """Return the name and the driver of each NVIDIA GPU."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:

@@ -34,8 +34,8 @@ class Quote(str):
 class CannotJudge(Exception):
     """Something could not be examined. No check that asked for it passes, even if it goes on.
 
-    The check is skipped with this reason or, where the probe names the check whose finding stands
-    in the way, blocked.
+    The check is skipped with this reason or, where `blocked_by` names a check or a fault that some
+    check `reports`, blocked by that one.
     """
 
     def __init__(self, reason: str, blocked_by: str = "") -> None:

@@ -1,4 +1,4 @@
-"""Runs one check on the bench, and turns whatever happens into a finding."""
+"""Runs one check on the setup, and turns whatever happens into a finding."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import contextlib
 import dataclasses
 import time
 import traceback
+from collections.abc import Sequence
 
+from pytest_hftrain.checks import Condition
 from pytest_hftrain.core import scratch
 from pytest_hftrain.core.finding import (
     CannotJudge,
@@ -20,51 +22,59 @@ from pytest_hftrain.core.finding import (
     skipped,
     unexamined,
 )
-from pytest_hftrain.engine import limits
-from pytest_hftrain.engine.catalog import REQUESTS
-from pytest_hftrain.setup.bench import USER_ERRORS, Bench, DeviceFault, Poisoned
-from pytest_hftrain.setup.obstacles import OWN_FAULT
+from pytest_hftrain.engine import blame
+from pytest_hftrain.engine.catalog import REPORTED_BY, REQUESTS
+from pytest_hftrain.sandbox.obstacles import OWN_FAULT
+from pytest_hftrain.setup.under_test import USER_ERRORS, CudaContextLost, DeviceFault, Setup
 
 
-def examine(bench: Bench, name: str) -> Finding:
-    bench.device_fault, bench.deadline = None, time.monotonic() + bench.settings.timeout
-    finding, bench.gaps = None, []
-    with contextlib.suppress(Poisoned):
-        finding = _judge(bench, name)
-    if bench.device_fault:  # whatever was raised while unwinding from it is only its echo
-        finding = _device_fault(bench.device_fault)
+def examine(setup: Setup, name: str) -> Finding:
+    setup.device_fault, setup.deadline = None, time.monotonic() + setup.settings.timeout
+    finding, setup.gaps = None, []
+    with contextlib.suppress(CudaContextLost):
+        finding = _judge(setup, name)
+    if setup.device_fault:  # whatever was raised while unwinding from it is only its echo
+        finding = _device_fault(setup.device_fault)
     assert finding
-    if full := scratch.why_full(bench.sandbox.scratch):  # a file may have been cut short
+    if full := scratch.why_full(setup.sandbox.scratch):  # a file may have been cut short
         finding = errored(full)
-    finding = dataclasses.replace(finding, unread=list(bench.unread))
-    return finding if bench.settings.quote_rows else finding.without_quotes()
+    finding = dataclasses.replace(finding, unread=list(setup.unread))
+    return finding if setup.settings.quote_rows else finding.without_quotes()
 
 
-def _judge(bench: Bench, name: str) -> Finding:
+def _judge(setup: Setup, name: str) -> Finding:
     try:
-        with bench.sandbox.entered():
+        with setup.sandbox.entered():
             check = REQUESTS[name]
-            if reason := limits.why_meaningless(bench, check):
+            if reason := _unmet(setup, check.requires):
                 return unexamined(reason)
-            finding = check.judge(bench)
-            if bench.gaps and finding.outcome in (Outcome.PASSED, Outcome.SKIPPED):
-                raise bench.gaps[0]
-            finding = limits.without_false_blame(bench, finding)
-            finding = limits.with_replaced_columns(bench, check, finding)
-            return limits.without_false_comfort(bench, check, finding)
+            finding = check.judge(setup)
+            if setup.gaps and finding.outcome in (Outcome.PASSED, Outcome.SKIPPED):
+                raise setup.gaps[0]
+            finding = blame.without_false_blame(setup, finding)
+            finding = blame.with_replaced_columns(setup, check, finding)
+            is_pass = finding.outcome is Outcome.PASSED
+            if is_pass and (reason := _unmet(setup, check.passes_only_with)):
+                return unexamined(reason)
+            return finding
     except DoesNotApply as reason:
         return skipped(reason.reason)
     except CannotJudge as gap:
         if gap.blocked_by:
-            return Finding(Outcome.BLOCKED, gap.reason, blocked_by=gap.blocked_by)
+            blocker = REPORTED_BY.get(gap.blocked_by, gap.blocked_by)
+            return Finding(Outcome.BLOCKED, gap.reason, blocked_by=blocker)
         return unexamined(gap.reason)
     except NoVerdict as ending:
         return errored(ending.obstacle, ending.raised, ending.output)
     except USER_ERRORS as error:
         if is_out_of_memory(error):
-            return unexamined(bench.lack_of_memory().reason)
-        raised = bench.sandbox.raised(error)
+            return unexamined(setup.lack_of_memory().reason)
+        raised = setup.sandbox.raised(error)
         return errored(raised.obstacle or OWN_FAULT, raised, traceback.format_exc())
+
+
+def _unmet(setup: Setup, conditions: Sequence[Condition]) -> str:
+    return next(filter(None, (condition(setup) for condition in conditions)), "")
 
 
 def _device_fault(fault: DeviceFault) -> Finding:

@@ -6,9 +6,10 @@ import dataclasses
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from pytest_hftrain.checks import Check, Desk
+from pytest_hftrain.checks import BUILD, Check, Results
 from pytest_hftrain.core.finding import Finding, Outcome, Verdict, failed, skipped, unexamined
 from pytest_hftrain.core.settings import Settings
+from pytest_hftrain.engine.catalog import CUDA
 
 _BROKEN = (Outcome.FAILED, Outcome.ERRORED)
 
@@ -24,7 +25,7 @@ class Verdicts:
         selected: Collection[str] = (),
     ) -> None:
         self._settings, self._checks, self._examine = settings, checks, examine
-        self._desk = Desk(
+        self._results = Results(
             settings,
             self._finding,
             lambda: [c for n, c in checks.items() if n in selected],
@@ -36,7 +37,7 @@ class Verdicts:
     def __getitem__(self, name: str) -> Verdict:
         finding = self._settled(name)
         outcome, reason = finding.outcome, self._settings.accept.get(name)
-        if reason and outcome is Outcome.FAILED and name == "trainer_builds":
+        if reason and outcome is Outcome.FAILED and name == BUILD:
             finding = _changed(finding, outcome, "accept", "void, as nothing can be checked")
         elif reason and outcome in (Outcome.FAILED, Outcome.WARNED):
             finding = _changed(finding, Outcome.ACCEPTED, "accepted", reason)
@@ -77,7 +78,7 @@ class Verdicts:
             return closed
         started = time.monotonic()
         try:
-            finding = check.judge(self._desk) if check.is_review else self._examine(check.name)
+            finding = check.judge(self._results) if check.is_review else self._examine(check.name)
         except BaseException as error:  # as from another plugin's time-out, which would recur
             self._findings[check.name] = Finding(
                 Outcome.ERRORED,
@@ -100,7 +101,7 @@ class Verdicts:
     def _out_of_reach(self, check: Check) -> Finding | None:
         if check.asked_by and not getattr(self._settings, check.asked_by):
             return skipped(f"It runs with --hftrain-{check.asked_by}.")
-        if check.stage != "gpu" or (cuda := self._finding("cuda")).outcome is Outcome.PASSED:
+        if check.device != "cuda" or (cuda := self._finding(CUDA.name)).outcome is Outcome.PASSED:
             return None
         if cuda.outcome is Outcome.SKIPPED and self._settings.require_gpu:
             return failed(

@@ -12,9 +12,9 @@ from pytest_hftrain.core.project import Project, read_table
 from pytest_hftrain.core.settings import REPORTS, SettingsError
 from pytest_hftrain.engine.catalog import CHECKS, STAGES
 from pytest_hftrain.plugin.collection import Collection
-from pytest_hftrain.plugin.fixtures import LAB
+from pytest_hftrain.plugin.coordinator import Coordinator
+from pytest_hftrain.plugin.fixtures import COORDINATOR
 from pytest_hftrain.plugin.gate import Gate
-from pytest_hftrain.plugin.lab import Lab
 from pytest_hftrain.plugin.reporting import Reporting
 from pytest_hftrain.plugin.scheduling import Scheduling
 
@@ -62,13 +62,15 @@ def activate(config: pytest.Config, pyprojects: list[Path]) -> None:
         _require_no_other_content(kind, report)
     for stage in STAGES:
         config.addinivalue_line("markers", f"{stage}: pytest-hftrain's {stage} checks")
-    config.stash[LAB] = lab = Lab(config, setups, flags, known_names=list(project.named))
-    lab.wants_rows = "html" in reports
-    config.add_cleanup(lab.close)
-    config.pluginmanager.register(Collection(lab), "hftrain-collection")
-    config.pluginmanager.register(Scheduling(lab), "hftrain-scheduling")
+    config.stash[COORDINATOR] = coordinator = Coordinator(
+        config, setups, flags, known_names=list(project.named)
+    )
+    coordinator.wants_rows = "html" in reports
+    config.add_cleanup(coordinator.close)
+    config.pluginmanager.register(Collection(coordinator), "hftrain-collection")
+    config.pluginmanager.register(Scheduling(coordinator), "hftrain-scheduling")
     if is_controller:
-        config.pluginmanager.register(Reporting(lab, reports, gate), "hftrain-reporting")
+        config.pluginmanager.register(Reporting(coordinator, reports, gate), "hftrain-reporting")
 
 
 def _require_writable(report: Path) -> None:

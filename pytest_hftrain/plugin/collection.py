@@ -11,13 +11,13 @@ import pytest
 from pytest_hftrain.core import locations
 from pytest_hftrain.core.finding import Verdict
 from pytest_hftrain.core.words import did_you_mean
+from pytest_hftrain.plugin.coordinator import PAYLOAD, Coordinator
 from pytest_hftrain.plugin.items import CheckItem, SetupCollector
-from pytest_hftrain.plugin.lab import PAYLOAD, Lab
 
 
 class Collection:
-    def __init__(self, lab: Lab) -> None:
-        self._lab = lab
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
@@ -40,9 +40,13 @@ class Collection:
         if isinstance(collector, pytest.Session) and (config.option.hftrain or not picks_tests):
             report.result += [
                 SetupCollector.from_parent(
-                    collector, name=name, nodeid=name, path=config.rootpath, lab=self._lab
+                    collector,
+                    name=name,
+                    nodeid=name,
+                    path=config.rootpath,
+                    coordinator=self._coordinator,
                 )
-                for name in self._lab.setups
+                for name in self._coordinator.setups
             ]
         return report
 
@@ -52,15 +56,15 @@ class Collection:
         markers = metafunc.definition.iter_markers("hftrain")
         named = next((marker.args for marker in markers if marker.args), ())
         for name in named:
-            if ":" not in name and name not in self._lab.known_names:
-                hint = did_you_mean(name, self._lab.known_names)
+            if ":" not in name and name not in self._coordinator.known_names:
+                hint = did_you_mean(name, self._coordinator.known_names)
                 pytest.fail(
                     f"{metafunc.definition.nodeid} is marked for an unknown setup, {name!r}.{hint}",
                     pytrace=False,
                 )
         chosen = [
             name
-            for name in self._lab.setups
+            for name in self._coordinator.setups
             if not named or {name, name.partition("[")[0]} & set(named)
         ]
         absent = pytest.mark.skip(f"It is for {', '.join(named)}, which this run does not check.")
@@ -82,7 +86,9 @@ class Collection:
             del item.stash[PAYLOAD]
             if isinstance(item, CheckItem) and report.failed:
                 verdict = Verdict.from_json(report.hftrain["verdict"])
-                if place := locations.of_finding(self._lab.setups[verdict.setup], verdict.finding):
+                if place := locations.of_finding(
+                    self._coordinator.setups[verdict.setup], verdict.finding
+                ):
                     file = str(place[0])
                     with contextlib.suppress(ValueError):  # it is on another drive
                         file = os.path.relpath(file, item.config.rootpath)
@@ -97,11 +103,13 @@ class Collection:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
             if isinstance(item, CheckItem):
-                self._lab.selected[item.setup_name].add(item.name)
+                self._coordinator.selected[item.setup_name].add(item.name)
 
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
-        if self._lab.turn.is_held and (nextitem is None or nextitem.parent is not item.parent):
-            self._lab.close()
+        if self._coordinator.gpu_lock.is_held and (
+            nextitem is None or nextitem.parent is not item.parent
+        ):
+            self._coordinator.close()
 
     def pytest_sessionfinish(self) -> None:
-        self._lab.close()
+        self._coordinator.close()

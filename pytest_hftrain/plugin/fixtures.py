@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-if TYPE_CHECKING:
-    from pytest_hftrain.plugin.lab import Lab
+from pytest_hftrain.compat import trainer_names
 
-LAB: pytest.StashKey[Lab] = pytest.StashKey()
+if TYPE_CHECKING:
+    from pytest_hftrain.plugin.coordinator import Coordinator
+
+COORDINATOR: pytest.StashKey[Coordinator] = pytest.StashKey()
 
 
 @pytest.fixture(scope="session")
@@ -25,20 +27,23 @@ def _hftrain_setup(request: pytest.FixtureRequest) -> str:
 @pytest.fixture
 def hftrain_trainer(request: pytest.FixtureRequest, _hftrain_setup: str) -> Iterator[Any]:
     """The setup's Trainer as its factory built it, whatever earlier tests did to it."""
-    lab = request.config.stash[LAB]
+    from pytest_hftrain.checks import BUILD
+
+    coordinator = request.config.stash[COORDINATOR]
     # Asked of the worker first, as a factory that aborts or hangs would take pytest with it.
-    built = lab.verdict(request.node, _hftrain_setup, "trainer_builds")
+    built = coordinator.verdict(request.node, _hftrain_setup, BUILD)
     if not built.finding.measured:  # which says what was built
         pytest.skip("Blocked by trainer_builds.")
-    bench = lab.in_process(_hftrain_setup).bench
+    setup = coordinator.in_process(_hftrain_setup).setup
     # The test's own `tmp_path` lies there, and other fixtures expect to find what it wrote.
-    bench.sandbox.allow(str(request.getfixturevalue("tmp_path_factory").getbasetemp()))
-    with bench.sandbox.entered():
+    setup.sandbox.allow(str(request.getfixturevalue("tmp_path_factory").getbasetemp()))
+    with setup.sandbox.entered():
         with warnings.catch_warnings():
             warnings.simplefilter("default")
-            bench.trainer  # noqa: B018 (pytest's filters are for the test, not for the build)
-        with bench.borrowed(replace_iterators=True) as trainer:
-            trainer.args.output_dir = bench.sandbox.new_folder()
+            setup.training  # noqa: B018 (pytest's filters are for the test, not for the build)
+        with setup.borrowed(replace_iterators=True) as training:
+            trainer = training.source
+            trainer.args.output_dir = setup.sandbox.new_folder()
             yield trainer
 
 
@@ -51,9 +56,8 @@ def hftrain_model(hftrain_trainer: Any) -> Any:
 @pytest.fixture
 def hftrain_batch(hftrain_trainer: Any) -> Any:
     """The first batch of the trainer's own training loader, on the trainer's device."""
-    from pytest_hftrain.setup import internals
 
     with warnings.catch_warnings():
         warnings.simplefilter("default")  # torch warns of pinned memory wherever it has no GPU
         batch = next(iter(hftrain_trainer.get_train_dataloader()))
-    return internals.prepare_inputs(hftrain_trainer, batch)
+    return trainer_names.prepare_inputs(hftrain_trainer, batch)

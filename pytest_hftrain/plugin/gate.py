@@ -39,7 +39,7 @@ class Gate:
     def _is_wanted(self, name: str, check: str) -> bool:
         """Return whether a project's skip takes anything away. Many skip all that is marked gpu."""
         settings, asked_by = self._setups[name], CHECKS[check].asked_by
-        is_off = CHECKS[check].stage == "gpu" or (asked_by and not getattr(settings, asked_by))
+        is_off = CHECKS[check].device == "cuda" or (asked_by and not getattr(settings, asked_by))
         return check in settings.require or not is_off
 
     @pytest.hookimpl(tryfirst=True)

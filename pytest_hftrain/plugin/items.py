@@ -14,7 +14,7 @@ from pytest_hftrain.checks import Check
 from pytest_hftrain.core.finding import Outcome, Verdict
 from pytest_hftrain.core.words import printable
 from pytest_hftrain.engine.catalog import CHECKS
-from pytest_hftrain.plugin.lab import Lab
+from pytest_hftrain.plugin.coordinator import Coordinator
 from pytest_hftrain.reports import text
 
 
@@ -27,9 +27,9 @@ class CheckFailed(AssertionError):
 class SetupCollector(pytest.Module):
     """A Module, because users' module-scoped autouse fixtures need one above every item."""
 
-    def __init__(self, *, lab: Lab, **kwargs: Any) -> None:
+    def __init__(self, *, coordinator: Coordinator, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.lab = lab
+        self.coordinator = coordinator
 
     def _getobj(self) -> types.ModuleType:
         return types.ModuleType(self.name)
@@ -37,22 +37,24 @@ class SetupCollector(pytest.Module):
     def collect(self) -> Iterator[pytest.Item]:
         for check in CHECKS.values():
             yield CheckItem.from_parent(
-                self, name=check.name, check=check, lab=self.lab, setup=self.name
+                self, name=check.name, check=check, coordinator=self.coordinator, setup=self.name
             )
 
 
 class CheckItem(pytest.Function):
     """A Function, so that the user's autouse fixtures and hooks treat it as any other test."""
 
-    def __init__(self, *, check: Check, lab: Lab, setup: str, **kwargs: Any) -> None:
+    def __init__(
+        self, *, check: Check, coordinator: Coordinator, setup: str, **kwargs: Any
+    ) -> None:
         def run() -> None:
             __tracebackhide__ = True
-            self._conclude(lab.verdict(self, setup, check.name))
+            self._conclude(coordinator.verdict(self, setup, check.name))
 
         run.__doc__ = check.doc
         super().__init__(callobj=run, **kwargs)
-        self._lab, self.setup_name = lab, setup
-        self.is_required_on_a_gpu = check.stage == "gpu" and lab.setups[setup].require_gpu
+        self._coordinator, self.setup_name = coordinator, setup
+        self.is_required_on_a_gpu = check.device == "cuda" and coordinator.setups[setup].require_gpu
         self.add_marker("hftrain")
         self.add_marker(check.stage)
 
@@ -63,7 +65,7 @@ class CheckItem(pytest.Function):
         for name, value in finding.to_json()["measured"].items():
             self.user_properties.append((f"hftrain_{name}", json.dumps(value)))
         if finding.outcome in (Outcome.FAILED, Outcome.ERRORED):
-            cause = self._lab.cause_for_debugger(self.setup_name, finding)
+            cause = self._coordinator.cause_for_debugger(self.setup_name, finding)
             if cause is not None:
                 raise CheckFailed(verdict).with_traceback(cause.__traceback__)
             raise CheckFailed(verdict)
@@ -77,8 +79,8 @@ class CheckItem(pytest.Function):
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if not isinstance(excinfo.value, CheckFailed):
             return super().repr_failure(excinfo)
-        return text.finding(excinfo.value.verdict, self._lab.rerun_flags(self.setup_name))
+        return text.finding(excinfo.value.verdict, self._coordinator.rerun_flags(self.setup_name))
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        file, line = self._lab.locations[self.setup_name] or (self.path, 1)
+        file, line = self._coordinator.locations[self.setup_name] or (self.path, 1)
         return file, line - 1, f"{self.name} ({self.setup_name})"

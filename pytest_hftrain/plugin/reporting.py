@@ -14,8 +14,8 @@ from pytest_hftrain.core.finding import Finding, Outcome, Verdict
 from pytest_hftrain.core.secrets import redacted
 from pytest_hftrain.core.words import printable
 from pytest_hftrain.engine.catalog import CHECKS
+from pytest_hftrain.plugin.coordinator import Coordinator
 from pytest_hftrain.plugin.gate import Gate
-from pytest_hftrain.plugin.lab import Lab
 from pytest_hftrain.reports import github, html, json_file, markdown, rows, text
 from pytest_hftrain.reports.run import Run, SetupResult
 
@@ -25,12 +25,12 @@ _COLOURS = {"input": {}, "supervised": {"green": True}, "padding": {"light": Tru
 
 
 class Reporting:
-    def __init__(self, lab: Lab, reports: Mapping[str, Path], gate: Gate) -> None:
-        self._lab, self._reports, self._gate = lab, reports, gate
+    def __init__(self, coordinator: Coordinator, reports: Mapping[str, Path], gate: Gate) -> None:
+        self._coordinator, self._reports, self._gate = coordinator, reports, gate
         self._written: list[str] = []
         setups = {
             name: SetupResult(name, redacted(s.target, s.variables))
-            for name, s in lab.setups.items()
+            for name, s in coordinator.setups.items()
         }
         self._run = Run(environment.describe(), setups, list(CHECKS))
         self._lost_a_worker = False
@@ -38,8 +38,8 @@ class Reporting:
 
     def pytest_report_header(self) -> list[str]:
         lines = text.environment(self._run.environment)
-        lines.append(printable(f"hftrain: checking {', '.join(self._lab.setups)}"))
-        is_here = any(map(self._lab.runs_here, self._lab.setups))
+        lines.append(printable(f"hftrain: checking {', '.join(self._coordinator.setups)}"))
+        is_here = any(map(self._coordinator.runs_here, self._coordinator.setups))
         if is_here or not confinement.is_offered():
             why = "inside pytest's own process" if is_here else "on this system"
             lines.append(f"hftrain: {why}, nothing stops commands and native code from writing")
@@ -89,7 +89,7 @@ class Reporting:
         self._lost_a_worker |= bool(error)
 
     def _paint(self, text: str, kind: str) -> str:
-        return self._lab.config.get_terminal_writer().markup(text, **_COLOURS[kind])
+        return self._coordinator.config.get_terminal_writer().markup(text, **_COLOURS[kind])
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminal = terminalreporter
@@ -97,7 +97,7 @@ class Reporting:
         if not examined:
             return
         for setup in examined:
-            if setup.shown and self._lab.setups[setup.name].show:
+            if setup.shown and self._coordinator.setups[setup.name].show:
                 terminal.write_sep("=", printable(f"what {setup.name} trains on"))
                 for line in rows.lines(setup.shown, self._paint):
                     terminal.write_line(line)
@@ -109,7 +109,9 @@ class Reporting:
             terminal.write_sep(
                 "_", printable(f"{verdict.check} ({verdict.setup}) {state}"), **{colour: True}
             )
-            terminal.write_line(text.finding(verdict, self._lab.rerun_flags(verdict.setup)) + "\n")
+            terminal.write_line(
+                text.finding(verdict, self._coordinator.rerun_flags(verdict.setup)) + "\n"
+            )
         for setup in examined:
             for line in text.setup_summary(self._run, setup):
                 terminal.write_line(line)
@@ -119,7 +121,7 @@ class Reporting:
         if terminal.verbosity == 0 and any(self._run.having(Outcome.SKIPPED)):
             terminal.write_line("-v says what each check measured, or why it does not apply")
         for setup in examined:
-            settings = self._lab.setups[setup.name]
+            settings = self._coordinator.setups[setup.name]
             if settings.record and any(
                 name.startswith("baseline_") and verdict.finding.outcome is Outcome.PASSED
                 for name, verdict in setup.verdicts.items()
@@ -129,5 +131,7 @@ class Reporting:
             terminal.write_line(printable(line))
         if os.environ.get("GITHUB_ACTIONS") == "true":
             for verdict in (*self._run.having(*_BROKEN), *self._run.having(Outcome.WARNED)):
-                place = locations.of_finding(self._lab.setups[verdict.setup], verdict.finding)
+                place = locations.of_finding(
+                    self._coordinator.setups[verdict.setup], verdict.finding
+                )
                 terminal.write_line(github.annotation(verdict, place))

@@ -6,12 +6,12 @@ from typing import Any
 
 import pytest
 
-from pytest_hftrain.plugin.lab import Lab
+from pytest_hftrain.plugin.coordinator import Coordinator
 
 
 class Scheduling:
-    def __init__(self, lab: Lab) -> None:
-        self._setups = list(lab.setups)
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._setups = list(coordinator.setups)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from pytest_hftrain.core.finding import Finding, Outcome
+from pytest_hftrain.core.finding import Finding
 from pytest_hftrain.core.spans import LEGEND, Span
 from pytest_hftrain.core.words import printable, shortened
+from pytest_hftrain.engine.catalog import ROWS
 
 _LONGEST_SPAN = 600
 _MOST_SPANS = 200
@@ -14,10 +15,10 @@ _MOST_SPANS = 200
 
 def lines(shown: Finding, paint: Callable[[str, str], str]) -> Iterator[str]:
     """`paint(text, kind)` adds colour, where there is any."""
-    if shown.outcome is not Outcome.PASSED:
+    if isinstance(rows := ROWS.answer(shown), Finding):
         yield printable(f"No rows can be shown. {shown.headline}")
         return
-    splits = shown.measured["splits"]
+    splits = rows.splits
     yield LEGEND if splits and splits[0]["rows"] else "Rows are withheld: quote_rows is off."
     for split in splits:
         for row in split["rows"]:

@@ -75,7 +75,7 @@ class Run:
             if v.finding.outcome is outcome
         ]
 
-    def tally(self, setup: SetupResult) -> str:
+    def counter(self, setup: SetupResult) -> str:
         counts = Counter(verdict.finding.outcome for verdict in setup.verdicts.values())
         return ", ".join(
             f"{counts[outcome]} {outcome.value}" for outcome in Outcome if counts[outcome]
@@ -92,9 +92,9 @@ class Run:
     def not_covered(self, setup: SetupResult) -> list[str]:
         """Return the rows that were not read, and the checks that matter and were not made."""
         verdicts, by_reason = self.verdicts_of(setup), dict[str, list[str]]()
-        for verdict in sorted(verdicts, key=lambda v: not CHECKS[v.check].is_core):
+        for verdict in sorted(verdicts, key=lambda v: not CHECKS[v.check].core):
             found = verdict.finding
-            if found.outcome is Outcome.SKIPPED and (found.is_gap or CHECKS[verdict.check].is_core):
+            if found.outcome is Outcome.SKIPPED and (found.is_gap or CHECKS[verdict.check].core):
                 by_reason.setdefault(found.headline, []).append(verdict.check)
         lines = [f"{listed(names)}: {reason}" for reason, names in by_reason.items()]
         if read := dict.fromkeys(part for v in verdicts for part in v.finding.unread):

@@ -33,16 +33,16 @@ def finding(verdict: Verdict, rerun: Sequence[str] | None) -> str:
 
 def environment(found: Mapping[str, Any]) -> list[str]:
     libraries = ", ".join(f"{name} {version}" for name, version in found["libraries"].items())
-    cards = ", ".join(f"{count} x {name}" for name, count in Counter(found["gpus"]).items())
+    gpus = ", ".join(f"{count} x {name}" for name, count in Counter(found["gpus"]).items())
     return [
         f"hftrain: {libraries}",
-        f"hftrain: {f'{cards}, driver ' + found['driver'] if cards else 'no NVIDIA GPU'}",
+        f"hftrain: {f'{gpus}, driver ' + found['driver'] if gpus else 'no NVIDIA GPU'}",
     ]
 
 
 def setup_summary(run: Run, setup: SetupResult) -> Iterator[str]:
     verdicts = run.verdicts_of(setup)
-    yield printable(f"{setup.name}: {run.tally(setup)}")
+    yield printable(f"{setup.name}: {run.counter(setup)}")
     lines = list(identity_lines(setup.identity))
     lines += [("replaced", note) for note in setup.substitutions]
     for verdict in verdicts:

@@ -11,10 +11,10 @@ from pytest_hftrain.core.finding import Finding
 from pytest_hftrain.core.scratch import Scratch
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.engine.examine import examine
-from pytest_hftrain.runner import autopsy
-from pytest_hftrain.setup.bench import Announce, Bench
-from pytest_hftrain.setup.patches import Patches
-from pytest_hftrain.setup.sandbox import Sandbox
+from pytest_hftrain.runner import crash_report
+from pytest_hftrain.sandbox.sandbox import Sandbox
+from pytest_hftrain.setup.under_test import Announce, Setup
+from pytest_hftrain.util.patches import Patches
 
 
 class LocalRunner:
@@ -25,25 +25,25 @@ class LocalRunner:
         keep_errors: bool = False,
     ) -> None:
         self._settings, self._announce, self._keep_errors = settings, announce, keep_errors
-        self._bench: Bench | None = None
+        self._setup: Setup | None = None
         self._scratch: Scratch | None = None
         self.substitutions: list[str] = []
 
     @property
-    def bench(self) -> Bench:
-        if self._bench is None:
+    def setup(self) -> Setup:
+        if self._setup is None:
             self._scratch = self._scratch or Scratch()
             sandbox = Sandbox(self._settings, self._scratch.path, owns_process=False)
             sandbox.kept_errors = {} if self._keep_errors else None
             self.substitutions = sandbox.substitutions
-            self._bench = Bench(self._settings, sandbox, self._announce)
-        return self._bench
+            self._setup = Setup(self._settings, sandbox, self._announce)
+        return self._setup
 
     def examine(self, name: str) -> Finding:
         try:
-            bench = self.bench
+            setup = self.setup
         except OSError as error:
-            return autopsy.no_start(error)
+            return crash_report.no_start(error)
         own = os.getpid()
 
         def leave(original: Callable[[int], NoReturn], status: int) -> NoReturn:
@@ -54,10 +54,10 @@ class LocalRunner:
         with Patches() as patches, warnings.catch_warnings():
             warnings.simplefilter("default")  # pytest's filters are for the user's own tests
             patches.around(os, "_exit", leave)
-            return examine(bench, name)
+            return examine(setup, name)
 
     def close(self) -> None:
-        self._bench = None
+        self._setup = None
         if scratch := self._scratch:
             self._scratch = None
             scratch.remove()

@@ -15,14 +15,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+from pytest_hftrain.checks import BUILD
 from pytest_hftrain.core import processes
 from pytest_hftrain.core.finding import Finding, Outcome
 from pytest_hftrain.core.janitor import MARK
 from pytest_hftrain.core.scratch import OUTPUT_FILE, Scratch
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.engine.catalog import REQUESTS
-from pytest_hftrain.runner import autopsy
-from pytest_hftrain.setup.bench import Announce
+from pytest_hftrain.runner import crash_report
+from pytest_hftrain.setup.under_test import Announce
 
 _POLL_SECONDS = 0.5
 # The worker writes its stack at the time limit; this leaves it a moment to.
@@ -103,10 +104,10 @@ class RemoteRunner:
             if self._worker is None:
                 self._start()
             if REQUESTS[name].needs and not self._built:
-                self._ask("trainer_builds")  # so that this check's time limit is its own
+                self._ask(BUILD)  # so that this check's time limit is its own
             reply = self._ask(name)
         except _Lost as lost:
-            return self._mourn(name, lost.timed_out)
+            return self._after_crash(name, lost.timed_out)
         except _NeedsCache as needed:
             self.close()
             writable = [*self._settings.writable, needed.folder]
@@ -114,7 +115,7 @@ class RemoteRunner:
             return self.examine(name)
         except OSError as error:
             self.close()
-            return autopsy.no_start(error)
+            return crash_report.no_start(error)
         except BaseException:  # its late reply would be taken for the next check's
             self._fatal_probes |= dict.fromkeys(self._probes[-1:], name)
             self.close()
@@ -151,7 +152,7 @@ class RemoteRunner:
         assert self._worker
         self._worker.send(check=name)
         reply = self._wait_for("finding", self._settings.timeout + _GRACE_SECONDS)
-        self._built |= name == "trainer_builds"
+        self._built |= name == BUILD
         self.substitutions = list(dict.fromkeys(self.substitutions + reply["substitutions"]))
         return reply
 
@@ -173,11 +174,11 @@ class RemoteRunner:
             self._announce(self._probes, self._doing)
         raise _Lost(timed_out=True)
 
-    def _mourn(self, name: str, timed_out: bool) -> Finding:
+    def _after_crash(self, name: str, timed_out: bool) -> Finding:
         assert self._worker
         self._worker.kill()
         code = None if timed_out else self._worker.process.returncode
-        finding = autopsy.finding(
+        finding = crash_report.finding(
             self._settings, self._worker.scratch, self._doing, code, self._built
         )
         self._fatal_probes |= dict.fromkeys(self._probes[-1:], name)

@@ -18,9 +18,9 @@ from pytest_hftrain.core import confinement
 from pytest_hftrain.core.scratch import STACK_FILE
 from pytest_hftrain.core.settings import Settings
 from pytest_hftrain.engine.examine import examine
-from pytest_hftrain.setup import caches
-from pytest_hftrain.setup.bench import Bench
-from pytest_hftrain.setup.sandbox import Sandbox
+from pytest_hftrain.sandbox.isolation import caches
+from pytest_hftrain.sandbox.sandbox import Sandbox
+from pytest_hftrain.setup.under_test import Setup
 
 _LONGEST_TIMER = 1_000_000
 """Seconds. A longer one overflows the system's clock."""
@@ -51,7 +51,7 @@ def main() -> None:
     files.on_new_cache = start_again_with
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: setattr(files, "on_new_cache", None))
-    bench = Bench(
+    setup = Setup(
         settings, sandbox, lambda probes, doing: reply(probes=probes, doing=doing), start["fatal"]
     )
     with (scratch / STACK_FILE).open("w") as stack, sandbox.entered():
@@ -60,9 +60,9 @@ def main() -> None:
         for line in requests:
             name = json.loads(line)["check"]
             faulthandler.dump_traceback_later(min(settings.timeout, _LONGEST_TIMER), file=stack)
-            finding = examine(bench, name)
+            finding = examine(setup, name)
             faulthandler.cancel_dump_traceback_later()
-            fault = bench.device_fault
+            fault = setup.device_fault
             reply(
                 finding=finding.to_json(),
                 substitutions=sandbox.substitutions,

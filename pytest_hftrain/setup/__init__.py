@@ -1,1 +1,1 @@
-"""Builds the user's trainer where it can do no harm, and keeps it as it was built."""
+"""The setup under test: its training, the facts found about it, and its rewinding."""

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from pytest_hftrain.checks import Desk, review
+from pytest_hftrain.checks import Results, check
 from pytest_hftrain.checks.baseline.comparing import (
     Changes,
     Drift,
@@ -14,8 +14,8 @@ from pytest_hftrain.core.finding import Finding
 from pytest_hftrain.core.words import listed
 
 
-@review(needs=["baseline_data", "collator_pads"], asked_by="baseline")
-def baseline_batches(desk: Desk) -> Finding:
+@check(needs=["baseline_data", "collator_pads"], asked_by="baseline", is_review=True)
+def baseline_batches(results: Results) -> Finding:
     """The collator makes the same batches of the fixed rows as it did.
 
     This finds another padding side, width or batch size. A column that comes or goes counts only if
@@ -31,7 +31,7 @@ def baseline_batches(desk: Desk) -> Finding:
             )
         columns = one_sided(before.exact, after.exact)
         telling = {name: pair for name, pair in columns.items() if ", all " not in str(pair)}
-        if telling and differs(desk, "step") and not differs(desk, "model"):
+        if telling and differs(results, "step") and not differs(results, "model"):
             return Drift(
                 "The batches have other columns than in the baseline, and the step differs.",
                 telling,
@@ -39,4 +39,4 @@ def baseline_batches(desk: Desk) -> Finding:
         others = f" These come or go: {listed(columns)}." if columns else ""
         return f"The batches are as they were recorded.{others}"
 
-    return judge(desk, "batches", compare)
+    return judge(results, "batches", compare)

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from pytest_hftrain.checks import Check, Desk, review
+from pytest_hftrain.checks import Check, Results, check
 from pytest_hftrain.checks.baseline.comparing import (
     Changes,
     Drift,
@@ -14,8 +14,8 @@ from pytest_hftrain.core.words import counted, listed
 _EXAMINED = (Outcome.PASSED, Outcome.WARNED)
 
 
-@review(needs=["trainer_builds"], explained_by=["baseline_data"], asked_by="baseline")
-def baseline_cover(desk: Desk) -> Finding:
+@check(explained_by=["baseline_data"], asked_by="baseline", is_review=True)
+def baseline_cover(results: Results) -> Finding:
     """Each check that passed when the baseline was recorded still runs.
 
     A check that now skips no longer guards anything, and the run stays green. Only the selected
@@ -23,13 +23,13 @@ def baseline_cover(desk: Desk) -> Finding:
     count either, nor those that could not be made on another kind of device than the baseline's;
     `require` holds them.
     """
-    names = [check.name for check in desk.selected() if _runs_anywhere(check)]
+    names = [check.name for check in results.selected() if _runs_anywhere(check)]
     if not names:
         return skipped("No other check was selected.")
-    found = {name: desk.finding(name) for name in names}
+    found = {name: results.finding(name) for name in names}
     lost = {name for name in names if found[name].outcome is Outcome.SKIPPED}
     try:
-        recorded = baseline.read(baseline.path_of(desk.settings)) or {}
+        recorded = baseline.read(baseline.path_of(results.settings)) or {}
     except baseline.BaselineError:
         recorded = {}  # `judge` reports it
     kept = recorded["cover"][0].exact if "cover" in recorded else {}
@@ -50,8 +50,8 @@ def baseline_cover(desk: Desk) -> Finding:
             " passed is now skipped."
         )
 
-    return judge(desk, "cover", compare, Layer(now))
+    return judge(results, "cover", compare, Layer(now))
 
 
 def _runs_anywhere(check: Check) -> bool:
-    return not check.asked_by and check.stage != "gpu" and check.name != "tensors_follow_device"
+    return not check.asked_by and not check.device

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from pytest_hftrain.checks import FED, Desk, review
+from pytest_hftrain.checks import FED, Results, check
 from pytest_hftrain.checks.baseline.comparing import (
     Changes,
     Drift,
@@ -12,15 +12,15 @@ from pytest_hftrain.core.baseline import Layer
 from pytest_hftrain.core.finding import Finding
 
 
-@review(needs=FED, asked_by="baseline")
-def baseline_data(desk: Desk) -> Finding:
+@check(needs=FED, asked_by="baseline", is_review=True)
+def baseline_data(results: Results) -> Finding:
     """The row counts, and the token ids and labels of fixed rows, are as they were recorded.
 
     A new chat template, tokenizer or length limit changes what the model trains on, and nothing
     raises. The rows are chosen by their content, so shuffling changes nothing. A missing or corrupt
     baseline is reported here.
     """
-    return judge(desk, "data", _compare)
+    return judge(results, "data", _compare)
 
 
 def _compare(before: Layer, after: Layer, arguments: Changes) -> Drift | str:

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from pytest_hftrain.checks import Desk, review
+from pytest_hftrain.checks import Results, check
 from pytest_hftrain.checks.baseline.comparing import (
     Changes,
     Drift,
@@ -16,12 +16,8 @@ from pytest_hftrain.core.finding import Finding
 from pytest_hftrain.core.words import counted, listed
 
 
-@review(
-    needs=["trainer_builds"],
-    explained_by=["baseline_data", "baseline_batches"],
-    asked_by="baseline",
-)
-def baseline_model(desk: Desk) -> Finding:
+@check(explained_by=["baseline_data", "baseline_batches"], asked_by="baseline", is_review=True)
+def baseline_model(results: Results) -> Finding:
     """The parameters have the shapes, dtypes and optimizer settings that were recorded.
 
     transformers 5 loads a bfloat16 checkpoint as bfloat16, where 4 gave float32. This also finds
@@ -79,7 +75,7 @@ def baseline_model(desk: Desk) -> Finding:
         )
         return f"The model and its optimizer are as they were recorded.{renamed}"
 
-    return judge(desk, "model", compare)
+    return judge(results, "model", compare)
 
 
 def _kinds(layer: Layer) -> list[tuple[dict[str, str], int]]:

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from pytest_hftrain.checks import Desk, review
+from pytest_hftrain.checks import Results, check
 from pytest_hftrain.checks.baseline.comparing import (
     Changes,
     Drift,
@@ -11,15 +11,19 @@ from pytest_hftrain.core.baseline import Layer
 from pytest_hftrain.core.finding import Finding
 
 
-@review(needs=["baseline_batches", "baseline_model", "loss_has_grad_fn"], asked_by="baseline")
-def baseline_step(desk: Desk) -> Finding:
+@check(
+    needs=["baseline_batches", "baseline_model", "loss_has_grad_fn"],
+    asked_by="baseline",
+    is_review=True,
+)
+def baseline_step(results: Results) -> Finding:
     """The trainer's own step gives the recorded loss and gradient norms on a fixed batch.
 
     transformers 4.46 to 4.57 divide a causal model's loss by a count that includes each row's first
     token; 4.45 and 5 do not. Dropout is off, and weights that came from no checkpoint get fixed
     values, so no random stream matters.
     """
-    return judge(desk, "step", _compare)
+    return judge(results, "step", _compare)
 
 
 def _compare(before: Layer, after: Layer, arguments: Changes) -> Drift | str:

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from pytest_hftrain.checks import Desk, review
+from pytest_hftrain.checks import Results, check
 from pytest_hftrain.checks.baseline.comparing import (
     Changes,
     Drift,
@@ -11,16 +11,19 @@ from pytest_hftrain.core.baseline import Layer
 from pytest_hftrain.core.finding import Finding
 
 
-@review(
-    needs=["baseline_step"], explained_by=["weights_update", "evaluation_runs"], asked_by="baseline"
+@check(
+    needs=["baseline_step"],
+    explained_by=["weights_update", "evaluation_runs"],
+    asked_by="baseline",
+    is_review=True,
 )
-def baseline_trajectory(desk: Desk) -> Finding:
+def baseline_trajectory(results: Results) -> Finding:
     """Five steps give the recorded losses, rates and update sizes, and then the recorded metrics.
 
     This finds another schedule, run length, clipping, optimizer or metric. The steps are those of
     the real `train()`, on the fixed rows.
     """
-    return judge(desk, "trajectory", _compare)
+    return judge(results, "trajectory", _compare)
 
 
 def _compare(before: Layer, after: Layer, arguments: Changes) -> Drift | str:

@@ -7,7 +7,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from pytest_hftrain.checks import Desk
+from pytest_hftrain.checks import Results
+from pytest_hftrain.checks.requests import ARGUMENTS, LAYERS
 from pytest_hftrain.core import baseline
 from pytest_hftrain.core.baseline import BaselineError, Layer, Stack
 from pytest_hftrain.core.environment import library_versions
@@ -55,52 +56,54 @@ def one_sided(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
     return {name: (before.get(name, "absent"), after.get(name, "absent")) for name in names}
 
 
-def differs(desk: Desk, name: str) -> bool:
+def differs(results: Results, name: str) -> bool:
     """Whether another layer has changed. One that cannot be compared may have."""
     recorded, now = (
-        baseline.read(baseline.path_of(desk.settings)) or {},
-        desk.finding(f"{name}_layer"),
+        baseline.read(baseline.path_of(results.settings)) or {},
+        results.ask(LAYERS[name]),
     )
-    if name not in recorded or now.outcome is not Outcome.PASSED:
-        return True
-    return bool(differences(recorded[name][0], Layer(**now.measured)))
+    return (
+        name not in recorded
+        or isinstance(now, Finding)
+        or bool(differences(recorded[name][0], now))
+    )
 
 
-def judge(desk: Desk, name: str, compare: Compare, now: Layer | None = None) -> Finding:
+def judge(results: Results, name: str, compare: Compare, now: Layer | None = None) -> Finding:
     try:
-        return _judge(desk, name, compare, now)
+        return _judge(results, name, compare, now)
     except BaselineError as error:
         return Finding(Outcome.ERRORED, error.headline, fix=error.fix)
 
 
-def _judge(desk: Desk, name: str, compare: Compare, now: Layer | None) -> Finding:
-    path = baseline.path_of(desk.settings)
+def _judge(results: Results, name: str, compare: Compare, now: Layer | None) -> Finding:
+    path = baseline.path_of(results.settings)
     recorded = baseline.read(path)
-    if recorded is None and not desk.settings.record:
+    if recorded is None and not results.settings.record:
         return failed(
             f"There is no baseline {path.name} to compare with.",
-            fix=f"record it with {_recording(desk)}",
+            fix=f"record it with {_recording(results)}",
         )
-    entry, resolved = (recorded or {}).get(name), desk.finding("arguments")
+    entry, resolved = (recorded or {}).get(name), results.ask(ARGUMENTS)
     if now is None:
-        measured = desk.finding(f"{name}_layer")
-        if measured.outcome is Outcome.SKIPPED and entry and not desk.settings.record:
+        measured = results.ask(LAYERS[name])
+        if isinstance(measured, Finding):
+            if measured.outcome is not Outcome.SKIPPED or not entry or results.settings.record:
+                return measured
             return failed(
                 f"The baseline has the {name}, which can no longer be measured. {measured.headline}"
             )
-        if measured.outcome is not Outcome.PASSED:
-            return measured
-        now = Layer(**measured.measured)
-    if resolved.outcome is not Outcome.PASSED:
+        now = measured
+    if isinstance(resolved, Finding):
         return resolved
-    stack = Stack(library_versions(), resolved.measured["values"])
-    if desk.settings.record:
+    stack = Stack(library_versions(), resolved.values)
+    if results.settings.record:
         baseline.record(path, name, now, stack)
         return passed(f"Recorded the {name} in {path.name}.")
     if entry is None:
         return failed(
             f"The baseline {path.name} does not have the {name}.",
-            fix=f"record it with {_recording(desk)}",
+            fix=f"record it with {_recording(results)}",
         )
     libraries = changed(entry[1].libraries, stack.libraries)
     arguments = {
@@ -109,7 +112,7 @@ def _judge(desk: Desk, name: str, compare: Compare, now: Layer | None) -> Findin
         if not _are_all_off(pair)
     }
     result = compare(entry[0], now, arguments)
-    context = _context(libraries, arguments, resolved.measured["defaults"])
+    context = _context(libraries, arguments, resolved.defaults)
     measured_changes: dict[str, Any] = {"libraries": libraries, "arguments": arguments}
     if isinstance(result, str):
         return passed(result, context, **measured_changes)
@@ -150,8 +153,8 @@ def _arrow(before: Any, after: Any) -> str:
     )
 
 
-def _recording(desk: Desk) -> str:
-    settings = desk.settings
+def _recording(results: Results) -> str:
+    settings = results.settings
     folder = settings.baseline.removeprefix(os.getcwd() + os.sep)
     return command_line(
         ["pytest", f"--hftrain={settings.name}", f"--hftrain-baseline={folder}", "--hftrain-record"]

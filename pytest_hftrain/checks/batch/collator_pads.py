@@ -2,16 +2,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import collator_name
 from pytest_hftrain.core.finding import Finding, failed, passed
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import splits
+from pytest_hftrain.probes.batch import collation
+from pytest_hftrain.setup.under_test import Setup
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.collation import Unbatchable
-    from pytest_hftrain.probes.splits import Split
+    from pytest_hftrain.data.splits import Split
+    from pytest_hftrain.probes.batch.collation import Unbatchable
 
 _SEEN_AS = (
     '"expected sequence of length", "stack expects each tensor to be equal size", "Unable to create'
@@ -19,8 +20,12 @@ _SEEN_AS = (
 )
 
 
-@check(needs=["rows_load"], explained_by=["inputs_reach_model", "values_sane", "columns_aligned"])
-def collator_pads(bench: Bench) -> Finding:
+@check(
+    needs=["rows_load"],
+    explained_by=["inputs_reach_model", "values_sane", "columns_aligned"],
+    reports=["batching"],
+)
+def collator_pads(setup: Setup) -> Finding:
     """Any rows batch together into rectangular tensors.
 
     The shortest row is tried with the longest, then the last short batch, then batches that
@@ -28,23 +33,23 @@ def collator_pads(bench: Bench) -> Finding:
     that fails. One short row among equal blocks is enough to end a run.
     """
     evidence = {}
-    for split in probes.splits.usable_splits(bench):
-        search = probes.collation.unbatchable(bench, split)
+    for split in splits.usable_splits(setup):
+        search = collation.unbatchable(setup, split)
         if search.trouble:
-            return _unbatchable(bench, split, search.rows, search.trouble)
+            return _unbatchable(setup, split, search.rows, search.trouble)
         evidence[split.name] = f"{counted(search.tried, 'batch', 'batches')} tried"
     return passed("The rows batch together.", evidence)
 
 
-def _unbatchable(bench: Bench, split: Split, rows: list[int], trouble: Unbatchable) -> Finding:
-    name = collator_name(bench)
+def _unbatchable(setup: Setup, split: Split, rows: list[int], trouble: Unbatchable) -> Finding:
+    name = collator_name(setup)
     evidence = {
         split.name: (
             f"smallest batch that fails: {'row' if len(rows) == 1 else 'rows'} {listed(rows)}"
         )
     }
     evidence |= {column: f"lengths {listed(found)}" for column, found in trouble.lengths.items()}
-    headline, fix = _cause(bench, split, rows, trouble, name)
+    headline, fix = _cause(setup, split, rows, trouble, name)
     seen_as = _SEEN_AS if trouble.lengths else ""
     return failed(
         headline,
@@ -58,7 +63,7 @@ def _unbatchable(bench: Bench, split: Split, rows: list[int], trouble: Unbatchab
 
 
 def _cause(
-    bench: Bench, split: Split, rows: list[int], trouble: Unbatchable, name: str
+    setup: Setup, split: Split, rows: list[int], trouble: Unbatchable, name: str
 ) -> tuple[str, str]:
     text = trouble.raised.text if trouble.raised else ""
     if "padding token" in text or ("pad_token" in text and not trouble.lengths):
@@ -80,7 +85,7 @@ def _cause(
     if not trouble.lengths:
         return f"{name} raises on a batch of {counted(len(rows), 'row')}.", ""
     column, lengths = next(iter(trouble.lengths.items()))
-    if usual := probes.collation.usual_length(bench, split, column):
+    if usual := collation.usual_length(setup, split, column):
         row, length = next((r, n) for r, n in zip(rows, lengths, strict=True) if n != usual)
         return (
             (

@@ -1,17 +1,21 @@
 from __future__ import annotations
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import collator_name
 from pytest_hftrain.core.finding import Finding, Quote, Raised, failed, passed, unexamined
 from pytest_hftrain.core.words import among, counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import examples, splits
+from pytest_hftrain.probes.baseline import fixed_rows
+from pytest_hftrain.probes.batch import preservation
+from pytest_hftrain.sampling import quoting
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 
 @check(
     needs=["collator_pads", "inputs_reach_model"], explained_by=["columns_aligned", "values_sane"]
 )
-def collator_preserves_rows(bench: Bench) -> Finding:
+def collator_preserves_rows(setup: Setup) -> Finding:
     """A row's tokens and targets survive the collator, whatever its batch-mates and their order.
 
     Hypothesis draws batches, and each row is compared with itself alone. That finds labels padded
@@ -19,17 +23,17 @@ def collator_preserves_rows(bench: Bench) -> Finding:
     It also finds a collator that rebuilds labels which the data had masked, and one that changes
     the data set's own rows. Collators that are random by design, flatten or pack are sound.
     """
-    name, evidence = collator_name(bench), {}
-    for split in probes.splits.usable_splits(bench):
-        if rows := probes.preservation.overwritten_masks(bench, split):
+    name, evidence = collator_name(setup), {}
+    for split in splits.usable_splits(setup):
+        if rows := preservation.overwritten_masks(setup, split):
             return failed(
                 f"{name} overwrites the data's labels, so the -100 mask is discarded and the loss"
                 " is on the prompt too.",
-                {split.name: among(rows, probes.examples.sample(bench, split).examined)}
-                | probes.quoting.quote(bench, split, rows[0]),
+                {split.name: among(rows, examples.sample(setup, split).examined)}
+                | quoting.quote(setup, split, rows[0]),
                 fix="use a collator that keeps labels, such as DataCollatorForSeq2Seq",
             )
-        search = probes.preservation.changes(bench, split)
+        search = preservation.changes(setup, split)
         if change := search.trouble:
             return failed(
                 f"{name} gives row {change.row} other {change.part} in a batch than alone.",
@@ -47,8 +51,8 @@ def collator_preserves_rows(bench: Bench) -> Finding:
                 rows=search.rows,
             )
         evidence[split.name] = f"{counted(search.tried, 'batch', 'batches')} tried"
-    arguments = bench.trainer.args
-    worn = probes.preservation.wears_rows_out(bench, probes.splits.train_split(bench))
+    arguments = setup.training.arguments
+    worn = preservation.changes_rows_in_place(setup, splits.train_split(setup))
     if (
         worn
         and (arguments.num_train_epochs > 1 or arguments.max_steps > 0)
@@ -60,8 +64,8 @@ def collator_preserves_rows(bench: Bench) -> Finding:
             fix="copy each row before changing it or popping from it",
             raised=worn if isinstance(worn, Raised) else None,
         )
-    train = probes.splits.train_split(bench)
-    task, drawn = probes.trace.task(bench), probes.fixed.random_columns(bench, train)
+    train = splits.train_split(setup)
+    task, drawn = trace.task(setup), fixed_rows.random_columns(setup, train)
     is_masking = task.predicts_tokens and task.per_token and not task.writes_text
     if not is_masking and drawn >= {task.tokens, task.targets} - {""}:
         return unexamined(

@@ -2,33 +2,34 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, Raised, failed, passed, warned
 from pytest_hftrain.core.words import counted, percent
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import splits
+from pytest_hftrain.probes.batch import loader_order
+from pytest_hftrain.setup.under_test import Setup
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.splits import Split
+    from pytest_hftrain.data.splits import Split
 
 
 @check(needs=["collator_pads", "inputs_reach_model"], explained_by=["label_names_agree"])
-def loader_mixes_rows(bench: Bench) -> Finding:
+def loader_mixes_rows(setup: Setup) -> Finding:
     """A pass gives each row once with the classes mixed, and workers differ in their randomness.
 
     The Trainer does not shuffle a stream, so one that is stored class by class is learned class by
     class. A stream that ignores `get_worker_info` comes once for each worker, and a generator runs
     dry after one pass. Samplers that draw with replacement are sound.
     """
-    train, *others = probes.splits.usable_splits(bench)
-    numbers = probes.loader.order(bench, train)
+    train, *others = splits.usable_splits(setup)
+    numbers = loader_order.order(setup, train)
     if isinstance(numbers, Raised):
         return failed(f"The sampler raises {numbers.kind}.", raised=numbers)
-    findings = [_coverage(train, numbers), _sorted(bench, train, numbers)]
+    findings = [_coverage(train, numbers), _sorted(setup, train, numbers)]
     for split in (train, *others):
         findings.append(
-            _dry(bench, split) if probes.loader.runs_dry(bench, split) else _workers(bench, split)
+            _dry(setup, split) if loader_order.runs_dry(setup, split) else _workers(setup, split)
         )
     distinct = len(set(numbers.tolist()))
     return worst(findings) or passed(
@@ -50,7 +51,7 @@ def _coverage(split: Split, numbers: Any) -> Finding | None:
         if distinct == len(numbers)
         else min(0.1 * len(split), len(numbers))
     )
-    if not probes.loader.is_whole_pass(numbers) or distinct >= 0.9 * expected:
+    if not loader_order.is_whole_pass(numbers) or distinct >= 0.9 * expected:
         return None
     return failed(
         f"A pass of the sampler gives only {distinct:,} of the"
@@ -60,8 +61,8 @@ def _coverage(split: Split, numbers: Any) -> Finding | None:
     )
 
 
-def _sorted(bench: Bench, split: Split, numbers: Any) -> Finding | None:
-    found = probes.loader.clumping(bench, split, numbers)
+def _sorted(setup: Setup, split: Split, numbers: Any) -> Finding | None:
+    found = loader_order.clumping(setup, split, numbers)
     if found is None or found.compared < 30:
         return None
     starts_with_one = found.classes == 1 and not split.is_whole
@@ -90,8 +91,8 @@ def _sorted(bench: Bench, split: Split, numbers: Any) -> Finding | None:
     )
 
 
-def _dry(bench: Bench, split: Split) -> Finding | None:
-    arguments = bench.trainer.args
+def _dry(setup: Setup, split: Split) -> Finding | None:
+    arguments = setup.training.arguments
     planned = arguments.max_steps * split.batch_size * arguments.gradient_accumulation_steps
     is_read_again = (
         planned > len(split) + split.batch_size
@@ -111,10 +112,10 @@ def _dry(bench: Bench, split: Split) -> Finding | None:
     )
 
 
-def _workers(bench: Bench, split: Split) -> Finding | None:
+def _workers(setup: Setup, split: Split) -> Finding | None:
     workers = getattr(split.loader, "num_workers", 0)
     if split.is_stream and workers > 1:
-        found: Any = probes.loader.repeats_for_each_worker(bench, split)
+        found: Any = loader_order.repeats_for_each_worker(setup, split)
         finding = failed(
             f"Each of the {workers} loader workers yields the whole {split.name} stream, so every"
             f" row is duplicated {workers} times.",
@@ -124,7 +125,7 @@ def _workers(bench: Bench, split: Split) -> Finding | None:
             ),
         )
     elif not split.is_stream and split.is_training and workers:
-        found = probes.loader.shares_randomness(bench, split)
+        found = loader_order.shares_randomness(setup, split)
         finding = warned(
             "The loader's workers draw the same random numbers: each gets a copy of one generator,"
             " in every epoch, so the augmentation repeats.",

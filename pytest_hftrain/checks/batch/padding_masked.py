@@ -2,42 +2,45 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import RANGES, check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench, partly
+from pytest_hftrain.data import inputs, splits
+from pytest_hftrain.probes.batch import padding, preservation
+from pytest_hftrain.probes.model import independence
+from pytest_hftrain.sampling import quoting
+from pytest_hftrain.setup.under_test import Setup, partly
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.collation import Search
-    from pytest_hftrain.probes.padding import Misuse
-    from pytest_hftrain.probes.splits import Split
+    from pytest_hftrain.data.splits import Split
+    from pytest_hftrain.probes.batch.collation import Search
+    from pytest_hftrain.probes.batch.padding import Misuse
 
 
 @check(
     needs=["collator_pads", *RANGES], explained_by=["columns_aligned", "collator_preserves_rows"]
 )
-def padding_masked(bench: Bench) -> Finding:
+def padding_masked(setup: Setup) -> Finding:
     """Padding is neither attended nor supervised, and real tokens are attended.
 
     A loss on padding falls quickly and says little of the text. Attended padding makes a row's
     answer depend on its batch-mates. Both are proved on the model before they are reported, so a
     causal model padded on the right needs no mask, and neither does one that makes its own.
     """
-    task = probes.trace.task(bench)
+    task = trace.task(setup)
     if not task.tokens and not task.predicts_tokens:
         return skipped("The model is given no sequences of tokens.")
     findings, evidence = [], {}
-    for split in probes.splits.usable_splits(bench):
+    for split in splits.usable_splits(setup):
         supervised, attended, hidden = (
-            probes.padding.misused(bench, split, fault)
-            for fault in ("supervised", "attended", "hidden")
+            padding.misused(setup, split, fault) for fault in ("supervised", "attended", "hidden")
         )
         findings += [
-            _hidden(bench, split, hidden),
-            _supervised(bench, split, supervised),
-            _attended(bench, split, attended),
+            _hidden(setup, split, hidden),
+            _supervised(setup, split, supervised),
+            _attended(setup, split, attended),
         ]
         evidence[split.name] = f"{counted(supervised.tried, 'batch', 'batches')} tried"
     return worst(findings) or passed(
@@ -45,22 +48,20 @@ def padding_masked(bench: Bench) -> Finding:
     )
 
 
-def _where(bench: Bench, split: Split, search: Search[Misuse]) -> dict[str, str]:
+def _where(setup: Setup, split: Split, search: Search[Misuse]) -> dict[str, str]:
     rows = search.rows
     batch = f"row {rows[0]}" if len(rows) == 1 else f"the batch of rows {listed(rows)}"
-    return {split.name: batch} | (
-        probes.quoting.quote(bench, split, rows[0]) if len(rows) == 1 else {}
-    )
+    return {split.name: batch} | (quoting.quote(setup, split, rows[0]) if len(rows) == 1 else {})
 
 
-def _supervised(bench: Bench, split: Split, search: Search[Misuse]) -> Finding | None:
+def _supervised(setup: Setup, split: Split, search: Search[Misuse]) -> Finding | None:
     found = search.trouble
-    if not found or not probes.padding.loss_counts_padding(bench, split, search):
+    if not found or not padding.loss_counts_padding(setup, split, search):
         return None
     return failed(
         f"The loss counts padding: {len(found.places)} of a row's {found.of} labels are on pad"
         " tokens.",
-        _where(bench, split, search),
+        _where(setup, split, search),
         fix=(
             "set the labels to -100 wherever they are padding; DataCollatorForSeq2Seq and"
             " DataCollatorForTokenClassification pad them so"
@@ -68,13 +69,13 @@ def _supervised(bench: Bench, split: Split, search: Search[Misuse]) -> Finding |
     )
 
 
-def _attended(bench: Bench, split: Split, search: Search[Misuse]) -> Finding | None:
+def _attended(setup: Setup, split: Split, search: Search[Misuse]) -> Finding | None:
     if not (found := search.trouble):
         return None
-    task = probes.trace.task(bench)
+    task = trace.task(setup)
     rows = tuple(search.rows)
-    effect = partly(probes.independence.padding_effect, bench, split, rows, found.index)
-    takes_mask = any("mask" in name for name in probes.inputs.signature(bench).named)
+    effect = partly(independence.padding_effect, setup, split, rows, found.index)
+    takes_mask = any("mask" in name for name in inputs.signature(setup).named)
     # Where no effect can be measured, or rounding would hide a small one, the layout decides.
     in_sight = takes_mask and (found.on_the_left or not (task.writes_text and task.per_token))
     is_unclear = effect is None or (effect.noise > 1e-3 and effect.change > 0)
@@ -89,22 +90,22 @@ def _attended(bench: Bench, split: Split, search: Search[Misuse]) -> Finding | N
     return failed(
         f"The model attends to padding: {len(found.places)} of a row's {found.of} tokens are pad"
         f" tokens, and {mask}.",
-        _where(bench, split, search) | moved,
+        _where(setup, split, search) | moved,
         fix="keep the attention_mask that the tokenizer returns, with 0 on the padding"
         + ("" if takes_mask else ", and have the model use it"),
         mild=not takes_mask or effect is None,
     )
 
 
-def _hidden(bench: Bench, split: Split, search: Search[Misuse]) -> Finding | None:
+def _hidden(setup: Setup, split: Split, search: Search[Misuse]) -> Finding | None:
     if not (found := search.trouble):
         return None
-    if len(found.places) < found.of and probes.preservation.is_random(bench, split, search.rows):
+    if len(found.places) < found.of and preservation.is_random(setup, split, search.rows):
         return None  # dropping tokens at random is an augmentation
     return failed(
         f"The attention_mask hides real tokens: it is 0 on {len(found.places)} of a row's"
         f" {found.of}.",
-        _where(bench, split, search),
+        _where(setup, split, search),
         fix=(
             "the mask is 1 for real tokens and 0 for padding; make it from the lengths, not by"
             " comparing ids with the pad id"

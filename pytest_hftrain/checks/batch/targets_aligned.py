@@ -2,40 +2,41 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, RANGES, check
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined, warned
 from pytest_hftrain.core.words import percent
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import splits
+from pytest_hftrain.probes.data import alignment
+from pytest_hftrain.sampling import class_labels, quoting, sequences, tokenizing
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.sequences import Tokens
-    from pytest_hftrain.probes.splits import Split
+    from pytest_hftrain.data.splits import Split
+    from pytest_hftrain.sampling.sequences import Tokens
 
 
 @check(
     needs=FED,
     explained_by=[*RANGES, "columns_aligned", "collator_preserves_rows", "padding_masked"],
 )
-def targets_aligned(bench: Bench) -> Finding:
+def targets_aligned(setup: Setup) -> Finding:
     """Targets are shifted exactly once, and are not visible in the input.
 
     How far the data's labels are ahead of its ids is added to how far the real loss looks ahead.
     At two, the model learns the token after next; at none, it learns to copy. A masked language
     model with nothing masked copies too, and its loss looks superb.
     """
-    task, split = probes.trace.task(bench), probes.splits.train_split(bench)
-    rows = probes.sequences.sampled(bench, split)
+    task, split = trace.task(setup), splits.train_split(setup)
+    rows = sequences.sampled(setup, split)
     evidence = {"train": split.coverage(len({tokens.row for tokens in rows}))}
     if task.one_class_per_row and task.tokens:
-        names = probes.labels.names_by_id(bench, split)
-        if probes.alignment.names_in_the_text(
-            bench, rows, [names.get(n, "") for n in range(len(names))]
-        ):
+        names = class_labels.names_by_id(setup, split)
+        if alignment.names_in_the_text(setup, rows, [names.get(n, "") for n in range(len(names))]):
             return warned(
                 "Every text holds the name of its own class, and of no other: the label leaks into"
                 " the input.",
-                probes.quoting.quote(bench, split, rows[0].row),
+                quoting.quote(setup, split, rows[0].row),
                 fix="leave the label out of the text",
             )
     if not task.predicts_tokens or not (task.per_token or task.writes_text):
@@ -43,18 +44,18 @@ def targets_aligned(bench: Bench) -> Finding:
     if not any(tokens.supervised.any() for tokens in rows):
         return skipped("No row has a target.")
     judge = _seq2seq if not task.per_token else _next_token if task.writes_text else _masked
-    return judge(bench, split, rows) or passed(
+    return judge(setup, split, rows) or passed(
         "Each target is hidden from the position that predicts it.", evidence
     )
 
 
-def _next_token(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | None:
-    task = probes.trace.task(bench)
-    found, in_loss = probes.alignment.label_offset(rows), -1 if task.looks_back else task.shift
+def _next_token(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | None:
+    task = trace.task(setup)
+    found, in_loss = alignment.label_offset(rows), -1 if task.looks_back else task.shift
     if found is None:
         return unexamined("The labels are not as long as the ids.")
-    evidence = probes.quoting.quote(bench, split, found.row)
-    mask = getattr(probes.text.tokenizer(bench), "mask_token_id", None)
+    evidence = quoting.quote(setup, split, found.row)
+    mask = getattr(tokenizing.tokenizer(setup), "mask_token_id", None)
     if found.share < 0.5 and mask is not None and any(mask in tokens.ids for tokens in rows):
         return failed(
             "The rows are masked as for a masked language model, and this model predicts the next"
@@ -102,23 +103,23 @@ def _next_token(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | Non
     return failed(headline, evidence, fix=fix, shift=total)
 
 
-def _masked(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | None:
-    found = probes.alignment.label_offset(rows)
+def _masked(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | None:
+    found = alignment.label_offset(rows)
     if found is None or found.ahead != 0 or found.share < 0.97:
         return None
-    mask = getattr(probes.text.tokenizer(bench), "mask_token_id", None)
+    mask = getattr(tokenizing.tokenizer(setup), "mask_token_id", None)
     targets = [target for tokens in rows for target in tokens.targets.tolist()]
     if (share := targets.count(mask) / len(targets)) > 0.5:
         return failed(
             f"{percent(share)} of the labels are the mask token itself, so the model learns to copy"
             " it.",
-            probes.quoting.quote(bench, split, found.row),
+            quoting.quote(setup, split, found.row),
             fix="clone the input_ids for the labels before the mask token is written into them",
         )
     return failed(
         f"Nothing is masked: {percent(found.share)} of the labels equal the input token, which the"
         " model can see, so it learns to copy.",
-        probes.quoting.quote(bench, split, found.row),
+        quoting.quote(setup, split, found.row),
         fix=(
             "DataCollatorForLanguageModeling(tokenizer, mlm=True), which hides tokens behind the"
             " mask token"
@@ -126,8 +127,8 @@ def _masked(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | None:
     )
 
 
-def _seq2seq(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | None:
-    found = probes.alignment.decoder_offset(bench, split)
+def _seq2seq(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | None:
+    found = alignment.decoder_offset(setup, split)
     if found and found.share > 0.9 and found.ahead != 1:
         effect = (
             "the decoder sees each token that it is to predict, and learns to copy"
@@ -136,13 +137,13 @@ def _seq2seq(bench: Bench, split: Split, rows: list[Tokens]) -> Finding | None:
         )
         return failed(
             f"decoder_input_ids are the labels shifted by {found.ahead}, not by 1: {effect}.",
-            probes.quoting.quote(bench, split, found.row),
+            quoting.quote(setup, split, found.row),
             fix="leave decoder_input_ids out; the model makes them by shifting the labels",
         )
-    if probes.trace.task(bench).tokens and probes.alignment.copies_of_the_input(rows) > 0.97:
+    if trace.task(setup).tokens and alignment.copies_of_the_input(rows) > 0.97:
         return failed(
             "The labels are a copy of the input_ids, so the model learns to repeat its input.",
-            probes.quoting.quote(bench, split, rows[0].row),
+            quoting.quote(setup, split, rows[0].row),
             fix="encode the target text for the labels: tokenizer(text, text_target=target)",
         )
     return None

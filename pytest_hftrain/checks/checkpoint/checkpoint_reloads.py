@@ -1,11 +1,12 @@
 from __future__ import annotations
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup import internals
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.checkpoint import reloading
+from pytest_hftrain.probes.model import adapters
+from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.setup.under_test import Setup
 
 
 @check(
@@ -13,7 +14,7 @@ from pytest_hftrain.setup.bench import Bench
     explained_by=["adapter_wired", "weights_loaded", "gradients_reach_params", "weights_update"],
     core=True,
 )
-def checkpoint_reloads(bench: Bench) -> Finding:
+def checkpoint_reloads(setup: Setup) -> Finding:
     """Loaded as a user would, and with its adapter merged, a save gives the trained outputs.
 
     A transformers model is loaded with its class's `from_pretrained`. An adapter, or the state of a
@@ -21,14 +22,14 @@ def checkpoint_reloads(bench: Bench) -> Finding:
     replaced unknown to the class, and weights that train beside an adapter and are not saved with
     it.
     """
-    run = probes.rehearsal.rehearse(bench)
+    run = rehearsal.rehearse(setup)
     if run.saved.folder is None:
         run.require_reached("its first save")
         return skipped("The run saved nothing.")
-    found = probes.reloading.reload(bench)
+    found = reloading.reload(setup)
     # A save of the user's own may be meant for a loader of their own.
-    is_own = probes.saving.saves_in_its_own_way(bench.trainer, internals.SAVE_METHODS)
-    has_adapter = bool(probes.adapters.peft_facts(bench).active)
+    is_own = setup.training.has_own_save
+    has_adapter = bool(adapters.peft_facts(setup).active)
     fix = (
         "make the change in a subclass's __init__, or in the config, so that from_pretrained builds"
         " the same model"

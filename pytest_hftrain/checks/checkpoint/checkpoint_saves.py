@@ -2,34 +2,34 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.core.finding import Finding, Raised, failed, passed, unexamined
 from pytest_hftrain.core.words import counted, listed, size
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.setup.under_test import Setup
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.saving import Saved
+    from pytest_hftrain.rehearsal.watch_saves import Saved
 
 _SUSPECT_BYTES = 500e9
 
 
-@check(needs=["loss_has_grad_fn"], explained_by=["evaluation_runs"])
-def checkpoint_saves(bench: Bench) -> Finding:
+@check(needs=["loss_has_grad_fn"], explained_by=["evaluation_runs"], reports=["checkpoint"])
+def checkpoint_saves(setup: Setup) -> Finding:
     """A checkpoint can be saved after a log and an evaluation.
 
     The first save comes hours in, and ends the run on a tensor or an array in the log, on weights
     that safetensors refuses, or on a callback. The result says how much disk the run's checkpoints
     take, and warns above 500 GB. Where the run saves none, `save_model` is tried.
     """
-    run = probes.rehearsal.rehearse(bench)
+    run = rehearsal.rehearse(setup)
     saved = run.saved
     if raised := run.raised_in("checkpoint"):
         return _raised(saved, raised)
     if saved.folder is None:
         run.require_reached("its first save")
         return unexamined("The run was stopped before it saved.")
-    if bench.sandbox.stand_ins.were_made:
+    if setup.sandbox.stand_ins.were_made:
         return passed("The stand-in is saved; the size of a real checkpoint is not known.")
     total = saved.byte_count * saved.kept
     measured: dict[str, Any] = {

@@ -2,12 +2,12 @@ from __future__ import annotations
 
 import dataclasses
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.core.finding import Finding, Outcome, failed, passed, skipped, unexamined
 from pytest_hftrain.core.words import counted, listed, percent
-from pytest_hftrain.setup import internals
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.checkpoint import resuming
+from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.setup.under_test import Setup
 
 _LOSS_GAP, _WEIGHT_GAP = 1e-4, 0.02
 
@@ -20,8 +20,9 @@ _LOSS_GAP, _WEIGHT_GAP = 1e-4, 0.02
         "schedule_fits_run",
         "evaluation_repeatable",
     ],
+    requires=[conditions.not_sharded],
 )
-def resume_matches(bench: Bench) -> Finding:
+def resume_matches(setup: Setup) -> Finding:
     """Given the same batches, a resumed run equals an unbroken one.
 
     State that no checkpoint holds, such as a step counter in a plain attribute, starts again after
@@ -32,11 +33,11 @@ def resume_matches(bench: Bench) -> Finding:
     Trainer does not read back. That fails only with `resume_from_checkpoint` set; otherwise the
     check skips and the summary says so.
     """
-    run = probes.rehearsal.rehearse(bench)
+    run = rehearsal.rehearse(setup)
     if (
         run.saved.folder is None
         or not run.saved.is_checkpoint
-        or bench.trainer.args.save_only_model
+        or setup.training.arguments.save_only_model
     ):
         run.require_reached("its first save")
         return skipped("The run saves no checkpoint to resume from.")
@@ -44,9 +45,9 @@ def resume_matches(bench: Bench) -> Finding:
         return unexamined(
             f"The run has {counted(run.steps, 'step')}, so none follows the checkpoint."
         )
-    found = probes.resuming.resumed(bench)
+    found = resuming.resumed(setup)
     if found.raised:
-        is_libraries = not internals.READS_ITS_OWN_FILES.isdisjoint(found.raised.functions)
+        is_libraries = setup.training.misreads_own_files(found.raised)
         fix = (
             "this transformers cannot read back the random state or config that it wrote:"
             " upgrade it"
@@ -70,7 +71,7 @@ def resume_matches(bench: Bench) -> Finding:
             ),
         )
         # Nothing in the setup is at fault, and it matters only to a run that resumes.
-        resumes = bench.trainer.args.resume_from_checkpoint
+        resumes = setup.training.arguments.resume_from_checkpoint
         return (
             finding
             if resumes
@@ -91,7 +92,7 @@ def resume_matches(bench: Bench) -> Finding:
             "The model builds new layers at its first step, so a resumed run draws other random"
             " numbers."
         )
-    noise = probes.resuming.repeated(bench)
+    noise = resuming.repeated(setup)
     if noise.raised or (
         found.loss_gap <= max(5 * noise.loss_gap, _LOSS_GAP)
         and found.weight_gap <= max(5 * noise.weight_gap, _WEIGHT_GAP)

@@ -2,29 +2,31 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import DEVICE_ASSERT, counts, covered, offenders
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.data import ranges
+from pytest_hftrain.sampling import tokenizing
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.ranges import Scan
-    from pytest_hftrain.probes.wiring import Table
+    from pytest_hftrain.probes.data.ranges import Scan
+    from pytest_hftrain.step.wiring import Table
 
 _SEEN_AS = f'{DEVICE_ASSERT}, "srcIndex < srcSelectDimSize", "index out of range in self"'
 
 
 @check(needs=FED, explained_by=["tokenizer_matches_model"])
-def ids_below_vocab(bench: Bench) -> Finding:
+def ids_below_vocab(setup: Setup) -> Finding:
     """Token, type and pad ids fit the embedding tables that they are looked up in.
 
     One id beyond a table ends the run with a device-side assert. The usual causes are tokens added
     to the tokenizer without `resize_token_embeddings`, and a tokenizer from another model. The
     sizes come from the tables that a real batch reaches, not from the config.
     """
-    tables = probes.trace.trace(bench).tables
+    tables = trace.trace(setup).tables
     for table in tables:
         if table.stray is not None:
             return failed(
@@ -36,9 +38,9 @@ def ids_below_vocab(bench: Bench) -> Finding:
     scans = []
     for table in (table for table in tables if table.column and not table.is_shifted):
         assert table.column
-        scans.append(scan := probes.ranges.outside(bench, table.column, table.rows))
-        if scan and probes.ranges.breaks_the_model(bench, scan):
-            return _out_of_range(bench, table, scan)
+        scans.append(scan := ranges.outside(setup, table.column, table.rows))
+        if scan and ranges.breaks_the_model(setup, scan):
+            return _out_of_range(setup, table, scan)
     if not scans:
         return skipped("No column of the batch was seen to index an embedding table.")
     sizes = listed(
@@ -48,12 +50,12 @@ def ids_below_vocab(bench: Bench) -> Finding:
     return passed(f"The ids fit: {sizes}.", evidence, rows=counts(scans[0]))
 
 
-def _out_of_range(bench: Bench, table: Table, scan: Scan) -> Finding:
+def _out_of_range(setup: Setup, table: Table, scan: Scan) -> Finding:
     values = scan.values
     bad = int(values[(values < 0) | (values >= table.rows)].flat[0])
-    tokenizer = probes.text.tokenizer(bench)
-    is_words = table.column == probes.trace.task(bench).tokens or table.rows > 100
-    evidence = offenders(bench, scan)
+    tokenizer = tokenizing.tokenizer(setup)
+    is_words = table.column == trace.task(setup).tokens or table.rows > 100
+    evidence = offenders(setup, scan)
     if not is_words:
         fix = f"leave {table.column} out, or give the table at least {bad + 1} rows"
     elif bad < 0:
@@ -68,7 +70,7 @@ def _out_of_range(bench: Bench, table: Table, scan: Scan) -> Finding:
             )
     else:
         fix = "encode the rows with the model's own tokenizer"
-    name = probes.text.token_name(bench, bad) if is_words else bad
+    name = tokenizing.token_name(setup, bad) if is_words else bad
     return failed(
         f"The embedding table {table.name} has {counted(table.rows, 'row')}, but {table.column}"
         f" holds id {name}.",

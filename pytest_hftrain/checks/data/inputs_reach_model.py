@@ -3,15 +3,16 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.core.finding import CannotJudge, Finding, failed, passed, unexamined
 from pytest_hftrain.core.words import listed, nearest
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import examples, inputs, splits
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.splits import Split
-    from pytest_hftrain.probes.trace import Trace
+    from pytest_hftrain.data.splits import Split
+    from pytest_hftrain.step.trace import Trace
 
 _TARGET_NAMES = ("label", "labels", "label_ids")
 _KEEP_COLUMNS = "TrainingArguments(remove_unused_columns=False)"
@@ -19,7 +20,7 @@ _MISSING_INPUT = re.compile(r"(specify|provide|supply)\b.*\b(input|pixel)|missin
 
 
 @check()
-def inputs_reach_model(bench: Bench) -> Finding:
+def inputs_reach_model(setup: Setup) -> Finding:
     """The model gets the inputs and the targets that it needs.
 
     The Trainer drops every column that the model's `forward` does not name, before a lazy
@@ -27,16 +28,16 @@ def inputs_reach_model(bench: Bench) -> Finding:
     the wrong name, a column that a transform or the loss reads after it was dropped, and a column
     that the model does not take.
     """
-    splits = probes.splits.all_splits(bench)
-    if splits[0].given is None and splits[0].raised:
+    every = splits.all_splits(setup)
+    if every[0].given is None and every[0].raised:
         return failed("The trainer has no training data.", fix="Trainer(train_dataset=...)")
-    for split in splits:
-        if not probes.examples.sample(bench, split).examples and (lost := _lost(bench, split)):
+    for split in every:
+        if not examples.sample(setup, split).examples and (lost := _lost(setup, split)):
             return lost
-    if not len(splits[0]):
+    if not len(every[0]):
         raise CannotJudge("The training data has no rows.", "rows_load")
-    traced = probes.trace.trace(bench)
-    if finding := _diagnose(bench, splits[0], traced) or _lacking_in_evaluation(bench, traced):
+    traced = trace.trace(setup)
+    if finding := _diagnose(setup, every[0], traced) or _lacking_in_evaluation(setup, traced):
         return finding
     if traced.received is None:
         return unexamined(
@@ -47,10 +48,10 @@ def inputs_reach_model(bench: Bench) -> Finding:
     )
 
 
-def _lost(bench: Bench, split: Split) -> Finding | None:
+def _lost(setup: Setup, split: Split) -> Finding | None:
     """Explain a split of which no row becomes a batch."""
-    offer, wants = probes.inputs.offer(bench, split), probes.inputs.signature(bench)
-    failures = probes.examples.sample(bench, split).failures
+    offer, wants = inputs.offer(setup, split), inputs.signature(setup)
+    failures = examples.sample(setup, split).failures
     raised = split.raised or (failures[0].raised if failures else None)
     if raised is None:
         return None
@@ -58,7 +59,7 @@ def _lost(bench: Bench, split: Split) -> Finding | None:
         name for name in offer.dropped if raised.kind == "KeyError" and repr(name) in raised.text
     ]
     no_columns = "No columns in the dataset" in raised.text
-    if asked or (no_columns and probes.inputs.has_transform(split)):
+    if asked or (no_columns and inputs.has_transform(split)):
         reader = "collator" if failures and failures[0].in_collator else "transform"
         return failed(
             f"The Trainer drops the column {listed(map(repr, asked or offer.dropped))} before the "
@@ -71,14 +72,14 @@ def _lost(bench: Bench, split: Split) -> Finding | None:
     kept_text = [name for name in offer.text if name not in offer.dropped]
     by_default = raised.frames and "transformers/" in raised.frames[-1].file
     if no_columns or (
-        in_collator and (by_default or not kept_text) and not probes.inputs.has_transform(split)
+        in_collator and (by_default or not kept_text) and not inputs.has_transform(split)
     ):
-        return _without_input(bench, split)
+        return _without_input(setup, split)
     return None
 
 
-def _without_input(bench: Bench, split: Split) -> Finding | None:
-    offer, wants = probes.inputs.offer(bench, split), probes.inputs.signature(bench)
+def _without_input(setup: Setup, split: Split) -> Finding | None:
+    offer, wants = inputs.offer(setup, split), inputs.signature(setup)
     needed = [wants.main_input] if wants.main_input else wants.required
     missing = [name for name in needed if name not in offer.kinds]
     if not missing or not offer.kinds:
@@ -101,8 +102,8 @@ def _without_input(bench: Bench, split: Split) -> Finding | None:
     return failed(headline + ".", evidence, fix=fix)
 
 
-def _diagnose(bench: Bench, split: Split, traced: Trace) -> Finding | None:
-    offer, wants = probes.inputs.offer(bench, split), probes.inputs.signature(bench)
+def _diagnose(setup: Setup, split: Split, traced: Trace) -> Finding | None:
+    offer, wants = inputs.offer(setup, split), inputs.signature(setup)
     raised = traced.raised
     evidence = {"batch": listed(traced.batch_keys, 8) or "empty"}
     if offer.dropped:
@@ -111,7 +112,7 @@ def _diagnose(bench: Bench, split: Split, traced: Trace) -> Finding | None:
     read = [
         n
         for n in read
-        if n in traced.asked_in_vain
+        if n in traced.missing_keys
         or (raised and raised.kind == "KeyError" and repr(n) in raised.text)
     ]
     if read:
@@ -136,7 +137,7 @@ def _diagnose(bench: Bench, split: Split, traced: Trace) -> Finding | None:
             raised=raised,
         )
     has_targets = any(
-        name in traced.batch_keys for name in (*_TARGET_NAMES, *bench.trainer.label_names)
+        name in traced.batch_keys for name in (*_TARGET_NAMES, *setup.training.label_names)
     )
     asks_for_targets = raised.kind == "KeyError" and "label" in raised.text
     if (
@@ -147,17 +148,17 @@ def _diagnose(bench: Bench, split: Split, traced: Trace) -> Finding | None:
         return failed(
             "No targets reach the model, so there is no loss.",
             evidence,
-            fix=_target_fix(bench, split),
+            fix=_target_fix(setup, split),
             raised=raised,
         )
     if wants.main_input not in traced.batch_keys or _MISSING_INPUT.search(raised.text):
-        return _without_input(bench, split)
+        return _without_input(setup, split)
     return None
 
 
-def _target_fix(bench: Bench, split: Split) -> str:
-    offer = probes.inputs.offer(bench, split)
-    wanted = listed(bench.trainer.label_names) or "labels"
+def _target_fix(setup: Setup, split: Split) -> str:
+    offer = inputs.offer(setup, split)
+    wanted = listed(setup.training.label_names) or "labels"
     if "labels" in offer.dropped:
         return 'TrainingArguments(label_names=["labels"]), as forward does not name them'
     if worded := [name for name in offer.text if name in _TARGET_NAMES]:
@@ -174,9 +175,9 @@ def _target_fix(bench: Bench, split: Split) -> str:
     )
 
 
-def _lacking_in_evaluation(bench: Bench, traced: Trace) -> Finding | None:
-    for split in probes.splits.usable_splits(bench)[1:]:
-        found = probes.examples.sample(bench, split).examples
+def _lacking_in_evaluation(setup: Setup, traced: Trace) -> Finding | None:
+    for split in splits.usable_splits(setup)[1:]:
+        found = examples.sample(setup, split).examples
         if found and traced.task.tokens and traced.task.tokens not in found[0].columns:
-            return _without_input(bench, split)
+            return _without_input(setup, split)
     return None

@@ -2,44 +2,46 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
 from pytest_hftrain.core.words import counted, listed, percent
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import splits
+from pytest_hftrain.sampling import class_labels, sequences
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from pytest_hftrain.probes.splits import Split
+    from pytest_hftrain.data.splits import Split
 
 
 @check(
     needs=FED,
     explained_by=["labels_in_range", "columns_aligned", "values_sane", "rows_have_targets"],
 )
-def label_names_agree(bench: Bench) -> Finding:
+def label_names_agree(setup: Setup) -> Finding:
     """The splits and `id2label` mean the same by each id, and more than one class occurs.
 
     Classes that are numbered for each split by itself make a good model score badly, and an
     `id2label` in another order makes the saved model give wrong names. Names come from a
     `ClassLabel`, or from a text column that goes one to one with the label.
     """
-    task = probes.trace.task(bench)
-    train, *others = probes.splits.usable_splits(bench)
-    counts = probes.labels.target_counts(bench, train)
+    task = trace.task(setup)
+    train, *others = splits.usable_splits(setup)
+    counts = class_labels.target_counts(setup, train)
     if counts is None:
-        return _constant_target(bench, train) or skipped(
+        return _constant_target(setup, train) or skipped(
             f"The targets are no classes in {task.name}."
         )
-    names = probes.labels.names_by_id(bench, train)
+    names = class_labels.names_by_id(setup, train)
     findings = [
-        _differ("train", names, split.name, probes.labels.names_by_id(bench, split))
+        _differ("train", names, split.name, class_labels.names_by_id(setup, split))
         for split in others
     ]
     findings.append(
-        _differ("train", names, "id2label", dict(enumerate(probes.labels.model_class_names(bench))))
+        _differ("train", names, "id2label", dict(enumerate(class_labels.model_class_names(setup))))
     )
     # The start of a stream may be sorted, which is the loader's fault.
     if len(counts) < (2 if task.picks_class else 1) and train.is_whole and len(train) > 3:
@@ -60,7 +62,7 @@ def label_names_agree(bench: Bench) -> Finding:
             )
         )
     findings += [
-        _unseen(bench, counts, split)
+        _unseen(setup, counts, split)
         for split in others
         if train.is_whole and task.one_class_per_row
     ]
@@ -104,8 +106,8 @@ def _differ(
     )
 
 
-def _unseen(bench: Bench, trained: Mapping[int, int], split: Split) -> Finding | None:
-    counts: Mapping[int, int] = probes.labels.target_counts(bench, split) or {}
+def _unseen(setup: Setup, trained: Mapping[int, int], split: Split) -> Finding | None:
+    counts: Mapping[int, int] = class_labels.target_counts(setup, split) or {}
     unseen = sorted(counts.keys() - trained.keys())
     share = sum(counts[label] for label in unseen) / max(sum(counts.values()), 1)
     fix = "shuffle before splitting, or split with stratify_by_column"
@@ -128,10 +130,10 @@ def _unseen(bench: Bench, trained: Mapping[int, int], split: Split) -> Finding |
     return None
 
 
-def _constant_target(bench: Bench, train: Split) -> Finding | None:
-    task = probes.trace.task(bench)
+def _constant_target(setup: Setup, train: Split) -> Finding | None:
+    task = trace.task(setup)
     if task.answers and not task.compares_pairs:
-        ratings = probes.labels.class_counts(bench, train, "label")
+        ratings = class_labels.class_counts(setup, train, "label")
         if len(ratings) == 1 and len(train) > 3:
             return warned(
                 f"Every training answer has the label {bool(*ratings)}, so the loss has none of the"
@@ -140,7 +142,7 @@ def _constant_target(bench: Bench, train: Split) -> Finding | None:
             )
     if task.measure != "explained variance":
         return None
-    values = {tuple(tokens.labels.tolist()) for tokens in probes.sequences.sampled(bench, train)}
+    values = {tuple(tokens.labels.tolist()) for tokens in sequences.sampled(setup, train)}
     if len(values) > 1 or len(train) <= 3:
         return None
     return failed(

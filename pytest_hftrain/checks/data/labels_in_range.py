@@ -2,22 +2,25 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import DEVICE_ASSERT, counts, covered, offenders
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import splits
+from pytest_hftrain.probes.data import ranges
+from pytest_hftrain.sampling import class_labels, tokenizing
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import index_guard, trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.ranges import Scan
-    from pytest_hftrain.probes.wiring import Head
+    from pytest_hftrain.probes.data.ranges import Scan
+    from pytest_hftrain.step.wiring import Head
 
 _SEEN_AS = f'{DEVICE_ASSERT}, "CUBLAS_STATUS_ALLOC_FAILED", "Target is out of bounds"'
 
 
 @check(needs=FED, explained_by=["ids_below_vocab"], core=True)
-def labels_in_range(bench: Bench) -> Finding:
+def labels_in_range(setup: Setup) -> Finding:
     """Classes, tokens and spans fit the head, or are the ignore index.
 
     A label beyond the head ends the run with a device-side assert that names no row. An answer span
@@ -25,27 +28,27 @@ def labels_in_range(bench: Bench) -> Finding:
     ignore index are those that the real loss uses. A regression's targets must be within reach of
     the cosine, sigmoid or tanh that makes its predictions.
     """
-    tokenizer = probes.text.tokenizer(bench)
-    spans = probes.ranges.stray_spans(bench, getattr(tokenizer, "model_max_length", None))
+    tokenizer = tokenizing.tokenizer(setup)
+    spans = ranges.stray_spans(setup, getattr(tokenizer, "model_max_length", None))
     if spans is not None:
-        return _judge_spans(bench, spans)
-    if (shares := probes.ranges.stray_probabilities(bench)) is not None:
-        return _judge_multi_label(bench, shares)
+        return _judge_spans(setup, spans)
+    if (shares := ranges.stray_probabilities(setup)) is not None:
+        return _judge_multi_label(setup, shares)
     scans = []
-    for head in probes.ranges.heads(bench):
-        scans.append(scan := probes.ranges.outside(bench, head.column, head.classes, head.ignore))
-        if scan and probes.ranges.breaks_the_model(bench, scan):
-            return _out_of_range(bench, head, scan)
+    for head in ranges.heads(setup):
+        scans.append(scan := ranges.outside(setup, head.column, head.classes, head.ignore))
+        if scan and ranges.breaks_the_model(setup, scan):
+            return _out_of_range(setup, head, scan)
     if not scans:
-        return _without_classes(bench)
-    sizes = listed(f"{head.column} below {head.classes:,}" for head in probes.ranges.heads(bench))
+        return _without_classes(setup)
+    sizes = listed(f"{head.column} below {head.classes:,}" for head in ranges.heads(setup))
     evidence = covered(hits for scan in scans for hits in scan.hits)
     return passed(f"The labels fit: {sizes}.", evidence, rows=counts(scans[0]))
 
 
-def _without_classes(bench: Bench) -> Finding:
-    task = probes.trace.task(bench)
-    names = probes.labels.class_names(bench, probes.splits.train_split(bench))
+def _without_classes(setup: Setup) -> Finding:
+    task = trace.task(setup)
+    names = class_labels.class_names(setup, splits.train_split(setup))
     if task.classes == 1 and task.measure != "accuracy" and len(names) > 2:
         return failed(
             "The head has 1 output, so it is trained as a regression, but the data has"
@@ -54,9 +57,9 @@ def _without_classes(bench: Bench) -> Finding:
             fix=f"from_pretrained(..., num_labels={len(names)}), unless the classes are a scale",
             mild=True,
         )
-    traced = probes.trace.trace(bench)
+    traced = trace.trace(setup)
     for column, source in traced.regressed.items():
-        return _judge_regression(bench, column, source)
+        return _judge_regression(setup, column, source)
     if task.compares_pairs and task.classes:
         if task.classes == 1:
             return passed(
@@ -72,14 +75,14 @@ def _without_classes(bench: Bench) -> Finding:
     return skipped(f"No target picks from a range in {task.name}.")
 
 
-def _judge_regression(bench: Bench, column: str, source: str) -> Finding:
+def _judge_regression(setup: Setup, column: str, source: str) -> Finding:
     if not source:
         return passed(
             f"No sigmoid, tanh or cosine bounds the predictions, so they can reach any {column}."
         )
     scan, (low, high) = (
-        probes.ranges.beyond_reach(bench, column, source),
-        probes.guard.BOUNDS[source],
+        ranges.beyond_reach(setup, column, source),
+        index_guard.BOUNDS[source],
     )
     if not scan:
         return passed(
@@ -90,17 +93,17 @@ def _judge_regression(bench: Bench, column: str, source: str) -> Finding:
     return failed(
         f"The predictions are a {source}, from {low} to {high}, but the data has {column}"
         f" {max(scan.values.flat, key=abs):g}, which they can never reach.",
-        offenders(bench, scan),
+        offenders(setup, scan),
         fix=f"scale the targets into the range from {low} to {high}",
         mild=scan.broken[0].share < 0.1,
         rows=counts(scan),
     )
 
 
-def _out_of_range(bench: Bench, head: Head, scan: Scan) -> Finding:
-    values, task = scan.values, probes.trace.task(bench)
+def _out_of_range(setup: Setup, head: Head, scan: Scan) -> Finding:
+    values, task = scan.values, trace.task(setup)
     bad = int(values[((values < 0) | (values >= head.classes)) & (values != head.ignore)].flat[0])
-    evidence = offenders(bench, scan)
+    evidence = offenders(setup, scan)
     size = (
         f"The {'output layer' if task.predicts_tokens or task.answers else 'classification head'}"
         f" has {counted(head.classes, 'output')}"
@@ -113,11 +116,11 @@ def _out_of_range(bench: Bench, head: Head, scan: Scan) -> Finding:
     elif task.predicts_tokens or task.answers:
         fix = "model.resize_token_embeddings(len(tokenizer)), or encode with the model's tokenizer"
     else:
-        names = probes.labels.class_names(bench, probes.splits.train_split(bench))
-        used = sorted(probes.labels.used_classes(bench, head.column) - {head.ignore})
+        names = class_labels.class_names(setup, splits.train_split(setup))
+        used = sorted(class_labels.used_classes(setup, head.column) - {head.ignore})
         if names:
             evidence["label names"] = listed(names, 8)
-        if configured := getattr(getattr(bench.trainer.model, "config", None), "num_labels", None):
+        if configured := getattr(getattr(setup.training.model, "config", None), "num_labels", None):
             evidence["model"] = f"config.num_labels = {configured}"
         fix = f"from_pretrained(..., num_labels={max(*used, bad) + 1})"
         if used == list(range(1, head.classes + 1)):
@@ -138,17 +141,17 @@ def _out_of_range(bench: Bench, head: Head, scan: Scan) -> Finding:
     )
 
 
-def _judge_spans(bench: Bench, scan: Scan) -> Finding:
+def _judge_spans(setup: Setup, scan: Scan) -> Finding:
     if not scan:
         return passed(
             "Every answer span lies within its row.", covered(scan.hits), rows=counts(scan)
         )
     start, end, row = scan.broken[0].values
-    padding = int((row == 0).sum()) if probes.trace.task(bench).mask else 0
+    padding = int((row == 0).sum()) if trace.task(setup).mask else 0
     return failed(
         f"An answer spans tokens {start[0]} to {end[0]}, in a row of"
         f" {counted(row.size - padding, 'token')}{f' and {padding} of padding' * bool(padding)}.",
-        offenders(bench, scan),
+        offenders(setup, scan),
         fix=(
             "make start_positions and end_positions token indices, not character offsets, with "
             "return_offsets_mapping=True; point both at token 0 where the answer was cut off"
@@ -157,11 +160,9 @@ def _judge_spans(bench: Bench, scan: Scan) -> Finding:
     )
 
 
-def _judge_multi_label(bench: Bench, scan: Scan) -> Finding:
-    outputs = probes.trace.task(bench).classes or 0
-    if not scan or (
-        scan.values.min(initial=0) < 0 and not probes.ranges.rewards_negative(bench, scan)
-    ):
+def _judge_multi_label(setup: Setup, scan: Scan) -> Finding:
+    outputs = trace.task(setup).classes or 0
+    if not scan or (scan.values.min(initial=0) < 0 and not ranges.rewards_negative(setup, scan)):
         return passed(
             f"Every row has {counted(outputs, 'label')} from 0 to 1.",
             covered(scan.hits),
@@ -172,7 +173,7 @@ def _judge_multi_label(bench: Bench, scan: Scan) -> Finding:
         f"The multi-label head has {counted(outputs, 'output')} and takes labels from 0 to 1, but a"
         f" row has {counted(values.size, 'label')} from {values.min(initial=0):g} to"
         f" {values.max(initial=0):g}.",
-        offenders(bench, scan),
+        offenders(setup, scan),
         fix=(
             f"give each row {outputs} floats, 1.0 for each class that it has; num_labels must be"
             " that count"

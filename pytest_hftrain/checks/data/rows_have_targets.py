@@ -2,58 +2,59 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import covered, worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
 from pytest_hftrain.core.words import percent
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import splits
+from pytest_hftrain.probes.data import empty_targets, encoding
+from pytest_hftrain.sampling import quoting
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.survey import Hits
+    from pytest_hftrain.data.survey import Hits
 
 
 @check(
     needs=FED,
     explained_by=["text_survives_encoding", "columns_aligned", "values_sane", "targets_aligned"],
 )
-def rows_have_targets(bench: Bench) -> Finding:
+def rows_have_targets(setup: Setup) -> Finding:
     """Each row has something to learn from, and the two sides of a preference pair differ.
 
     A response marker that is never found, or a prompt that fills the length limit, masks every
     label: the run finishes and has learned nothing. It fails from a quarter of the rows, and fewer
     is a warning. Random masking and unanswerable questions may leave any share short of nearly all.
     """
-    task = probes.trace.task(bench)
-    splits = probes.splits.usable_splits(bench)
+    task = trace.task(setup)
+    usable = splits.usable_splits(setup)
     empty = [
         hits
-        for split in splits
-        if (hits := probes.targets.without_targets(bench, split)) is not None
+        for split in usable
+        if (hits := empty_targets.without_targets(setup, split)) is not None
     ]
-    alike = [
-        probes.targets.identical_pairs(bench, split) for split in splits if task.compares_pairs
-    ]
+    alike = [empty_targets.identical_pairs(setup, split) for split in usable if task.compares_pairs]
     if not empty and not alike:
         return skipped(f"No target can be masked out in {task.name}.")
     findings = [
-        *(_empty(bench, hits) for hits in empty if hits),
-        *(_alike(bench, hits) for hits in alike if hits),
+        *(_empty(setup, hits) for hits in empty if hits),
+        *(_alike(setup, hits) for hits in alike if hits),
     ]
     return worst(findings) or passed(
         "The rows have something to learn from.", covered([*empty, *alike])
     )
 
 
-def _empty(bench: Bench, hits: Hits) -> Finding | None:
-    task = probes.trace.task(bench)
+def _empty(setup: Setup, hits: Hits) -> Finding | None:
+    task = trace.task(setup)
     is_span = len(task.target_columns) == 2
     if (
         is_span or (task.per_token and task.predicts_tokens and not task.writes_text)
     ) and hits.share < 0.9:
         return None
-    evidence = {hits.split.name: str(hits)} | probes.quoting.quote(bench, hits.split, hits.rows[0])
-    cut = probes.encoding.truncation(bench, hits.split) if task.tokens else None
+    evidence = {hits.split.name: str(hits)} | quoting.quote(setup, hits.split, hits.rows[0])
+    cut = encoding.truncation(setup, hits.split) if task.tokens else None
     headline = (
         f"In {percent(hits.share)} of the {hits.split.name} rows every label is masked with"
         f" {task.ignore}, so they have no supervised token."
@@ -92,13 +93,13 @@ def _empty(bench: Bench, hits: Hits) -> Finding | None:
     )
 
 
-def _alike(bench: Bench, hits: Hits) -> Finding:
-    cut = probes.encoding.truncation(bench, hits.split)
+def _alike(setup: Setup, hits: Hits) -> Finding:
+    cut = encoding.truncation(setup, hits.split)
     is_cut = cut and hits.rows[0] in cut.rows
     return failed(
         f"In {percent(hits.share)} of the {hits.split.name} pairs, chosen and rejected are"
         " identical, so they teach nothing.",
-        {hits.split.name: str(hits)} | probes.quoting.quote(bench, hits.split, hits.rows[0]),
+        {hits.split.name: str(hits)} | quoting.quote(setup, hits.split, hits.rows[0]),
         fix=(
             "truncation cuts off what tells them apart: raise max_length"
             if is_cut

@@ -2,39 +2,41 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import FED, check
+from pytest_hftrain.checks import FED, check, conditions
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
 from pytest_hftrain.core.words import among, counted, percent
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import splits
+from pytest_hftrain.probes.data import duplicates, encoding
+from pytest_hftrain.sampling import quoting
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.duplicates import Conflicts, Overlap
-    from pytest_hftrain.probes.splits import Split
+    from pytest_hftrain.data.splits import Split
+    from pytest_hftrain.probes.data.duplicates import Conflicts, Overlap
 
 
 @check(
     needs=FED,
     explained_by=["text_survives_encoding", "values_sane", "rows_have_targets", "padding_masked"],
+    requires=[conditions.separate_splits],
 )
-def splits_disjoint(bench: Bench) -> Finding:
+def splits_disjoint(setup: Setup) -> Finding:
     """Evaluation rows are not training rows, and equal inputs have equal labels.
 
     An evaluation on training rows measures memory, and hides overfitting. It fails from a tenth of
     the evaluation's rows; fewer, as many public data sets have, is a warning. So is a training
     sample kept as one evaluation set among several.
     """
-    train, *others = probes.splits.usable_splits(bench)
-    conflicts = probes.duplicates.conflicts(bench)
+    train, *others = splits.usable_splits(setup)
+    conflicts = duplicates.conflicts(setup)
     if conflicts is None:
         return skipped("The batches hold no inputs to compare.")
-    overlaps = {
-        split: found for split in others if (found := probes.duplicates.overlap(bench, split))
-    }
+    overlaps = {split: found for split in others if (found := duplicates.overlap(setup, split))}
     has_clean_one = any(found.share < 0.1 for found in overlaps.values())
-    findings = [_conflicting(bench, train, conflicts)]
-    findings += [_leak(bench, split, found, has_clean_one) for split, found in overlaps.items()]
+    findings = [_conflicting(setup, train, conflicts)]
+    findings += [_leak(setup, split, found, has_clean_one) for split, found in overlaps.items()]
     evidence = {"train": train.coverage(conflicts.examined)}
     evidence |= {split.name: split.coverage(found.examined) for split, found in overlaps.items()}
     apart = "No evaluation row is a training row. " if overlaps else ""
@@ -43,24 +45,24 @@ def splits_disjoint(bench: Bench) -> Finding:
     )
 
 
-def _leak(bench: Bench, split: Split, found: Overlap, has_clean_one: bool) -> Finding | None:
+def _leak(setup: Setup, split: Split, found: Overlap, has_clean_one: bool) -> Finding | None:
     if not found.count:
         return None
     evidence = {
         split.name: among(found.rows, found.examined, found.count),
-        "the first is": f"train row {found.twin}",
+        "the first is": f"train row {found.training_row}",
     }
     return failed(
         f"{percent(found.share)} of the {split.name} rows are also in the training data, so its"
         " metrics are inflated by the leak.",
-        evidence | probes.quoting.quote(bench, split, found.rows[0]),
+        evidence | quoting.quote(setup, split, found.rows[0]),
         fix="remove duplicates, split, and only then oversample; train on the training part alone",
         mild=found.share < 0.1 or has_clean_one or (found.count < 3 and found.share < 1),
         share=found.share,
     )
 
 
-def _conflicting(bench: Bench, train: Split, found: Conflicts) -> Finding | None:
+def _conflicting(setup: Setup, train: Split, found: Conflicts) -> Finding | None:
     all_alike = found.distinct == 1 and found.examined > 3
     if not all_alike and found.count <= 0.02 * found.examined:
         return None
@@ -69,7 +71,7 @@ def _conflicting(bench: Bench, train: Split, found: Conflicts) -> Finding | None
         "train": f"{counted(found.distinct, 'distinct input')} in {counted(found.examined, 'row')}"
     }
     evidence |= {"for example": f"rows {found.pair[0]} and {found.pair[1]}"} if found.pair else {}
-    cut = probes.encoding.truncation(bench, train) if probes.trace.task(bench).tokens else None
+    cut = encoding.truncation(setup, train) if trace.task(setup).tokens else None
     return failed(
         (
             "Every training row has the identical input."
@@ -80,7 +82,7 @@ def _conflicting(bench: Bench, train: Split, found: Conflicts) -> Finding | None
                 f" {percent(found.best_accuracy)}."
             )
         ),
-        evidence | probes.quoting.quote(bench, train, first),
+        evidence | quoting.quote(setup, train, first),
         fix=(
             f"truncation to {cut.limit} tokens cuts off what tells them apart: raise max_length"
             if cut

@@ -3,15 +3,17 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, RANGES, check
+from pytest_hftrain.compat import huggingface
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
 from pytest_hftrain.core.words import counted, percent
-from pytest_hftrain.setup import internals
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import examples, splits
+from pytest_hftrain.sampling import quoting, sequences, tokenizing
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.sequences import Tokens
+    from pytest_hftrain.sampling.sequences import Tokens
 
 _NEVER = "so the model never learns to stop"
 
@@ -26,7 +28,7 @@ _NEVER = "so the model never learns to stop"
         "collator_preserves_rows",
     ],
 )
-def stop_token_trained(bench: Bench) -> Finding:
+def stop_token_trained(setup: Setup) -> Finding:
     """Examples that end teach the model to end.
 
     Unless the token at which generation stops is among the targets, the tuned model runs on to the
@@ -34,20 +36,20 @@ def stop_token_trained(bench: Bench) -> Finding:
     leaves it outside the assistant's part, and when nothing appends it. Pre-training blocks, which
     end anywhere, are exempt.
     """
-    task = probes.trace.task(bench)
+    task = trace.task(setup)
     if not task.writes_text:
         return skipped(f"The model does not learn to write text in {task.name}.")
-    if not (stops := probes.text.stop_ids(bench)):
+    if not (stops := tokenizing.stop_ids(setup)):
         return unexamined(
-            f"No stop token is known: pass {internals.processor_argument()}=tokenizer."
+            f"No stop token is known: pass {huggingface.processor_argument()}=tokenizer."
         )
-    split = probes.splits.train_split(bench)
-    rows = [tokens for tokens in probes.sequences.sampled(bench, split) if tokens.supervised.any()]
+    split = splits.train_split(setup)
+    rows = [tokens for tokens in sequences.sampled(setup, split) if tokens.supervised.any()]
     if not rows:
         return skipped("No row has a target.")
     lacking = [tokens for tokens in rows if set(stops).isdisjoint(tokens.targets.tolist())]
-    share, stop = 1 - len(lacking) / len(rows), probes.text.token_name(bench, stops[0])
-    blocks = task.per_token and probes.sequences.are_blocks(rows)
+    share, stop = 1 - len(lacking) / len(rows), tokenizing.token_name(setup, stops[0])
+    blocks = task.per_token and sequences.are_blocks(rows)
     if share >= 0.5 or (blocks and share > 0):
         evidence = {"train": split.coverage(len({tokens.row for tokens in rows}))}
         return passed(
@@ -61,13 +63,13 @@ def stop_token_trained(bench: Bench) -> Finding:
             " examined"
         )
     }
-    evidence |= probes.quoting.quote(bench, split, lacking[0].row)
-    masked = [tokens for tokens in lacking if _masks_stop(bench, tokens, stops)]
+    evidence |= quoting.quote(setup, split, lacking[0].row)
+    masked = [tokens for tokens in lacking if _masks_stop(setup, tokens, stops)]
     if len(masked) > len(lacking) / 2 or (blocks and masked):
-        return _masked(bench, masked[0], stops, evidence, mild=blocks)
+        return _masked(setup, masked[0], stops, evidence, mild=blocks)
     if blocks:
         return skipped("The rows are blocks of a running text, which are not meant to end.")
-    if other := _other_ending(bench, lacking):
+    if other := _other_ending(setup, lacking):
         return failed(
             f"The answers end with {other}, but generation stops only at the EOS token {stop}.",
             evidence,
@@ -84,21 +86,21 @@ def stop_token_trained(bench: Bench) -> Finding:
     )
 
 
-def _masks_stop(bench: Bench, tokens: Tokens, stops: list[int]) -> bool:
+def _masks_stop(setup: Setup, tokens: Tokens, stops: list[int]) -> bool:
     """Whether the row has a stop token after its first target, and that token is no target."""
-    if not probes.trace.task(bench).per_token:
-        example = probes.examples.sampled_row(bench, probes.splits.train_split(bench), tokens.row)
+    if not trace.task(setup).per_token:
+        example = examples.sampled_row(setup, splits.train_split(setup), tokens.row)
         return not set(stops).isdisjoint(example.loaded.get("labels", tokens.targets).tolist())
     first = int(tokens.supervised.argmax())
     return not set(stops).isdisjoint(tokens.ids[first:][tokens.real[first:]].tolist())
 
 
 def _masked(
-    bench: Bench, tokens: Tokens, stops: list[int], evidence: dict[str, str], mild: bool
+    setup: Setup, tokens: Tokens, stops: list[int], evidence: dict[str, str], mild: bool
 ) -> Finding:
-    stop = probes.text.token_name(bench, stops[0])
-    pad = getattr(probes.text.tokenizer(bench), "pad_token_id", None)
-    if pad in stops and probes.sequences.collator_masks(bench, tokens, pad):
+    stop = tokenizing.token_name(setup, stops[0])
+    pad = getattr(tokenizing.tokenizer(setup), "pad_token_id", None)
+    if pad in stops and sequences.collator_masks(setup, tokens, pad):
         return failed(
             f"The pad token is also the EOS token {stop}, and every pad id is masked out of the"
             f" labels, {_NEVER}.",
@@ -125,9 +127,9 @@ def _masked(
     )
 
 
-def _other_ending(bench: Bench, rows: list[Tokens]) -> str | None:
+def _other_ending(setup: Setup, rows: list[Tokens]) -> str | None:
     """Return the special token that most rows end with."""
-    tokenizer = probes.text.tokenizer(bench)
+    tokenizer = tokenizing.tokenizer(setup)
     special = (
         {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()} if tokenizer else set()
     )
@@ -135,4 +137,4 @@ def _other_ending(bench: Bench, rows: list[Tokens]) -> str | None:
         token for tokens in rows for token in special.intersection(tokens.targets[-2:].tolist())
     )
     usual = [token for token, count in endings.most_common(1) if count > len(rows) / 2]
-    return probes.text.token_name(bench, usual[0]) if usual else None
+    return tokenizing.token_name(setup, usual[0]) if usual else None

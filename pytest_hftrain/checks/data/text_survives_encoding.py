@@ -2,15 +2,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, RANGES, check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
 from pytest_hftrain.core.words import among, counted, percent
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import examples, splits
+from pytest_hftrain.probes.data import encoding
+from pytest_hftrain.sampling import quoting, tokenizing
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.splits import Split
+    from pytest_hftrain.data.splits import Split
 
 _DOUBLED = {
     "start": (
@@ -36,44 +39,46 @@ _DOUBLED = {
 
 
 @check(needs=FED, explained_by=[*RANGES, "tokenizer_matches_model"])
-def text_survives_encoding(bench: Bench) -> Finding:
+def text_survives_encoding(setup: Setup) -> Finding:
     """Truncation and unknown tokens do not eat the target, and no special token is doubled.
 
     Fails where a quarter or more of the answers are cut short or dropped by a length limit, or a
     fifth of the tokens are unknown. Fewer cut answers, inputs of which most are cut, unknown tokens
     in the targets and a doubled start token are warnings.
     """
-    task = probes.trace.task(bench)
+    task = trace.task(setup)
     if not task.tokens and not task.predicts_tokens:
         return skipped("The model is given no text.")
-    split = probes.splits.train_split(bench)
-    findings = [_truncated(bench, split), _unknown(bench, split), _doubled(bench, split)]
-    cut = probes.encoding.truncation(bench, split)
+    split = splits.train_split(setup)
+    findings = [_truncated(setup, split), _unknown(setup, split), _doubled(setup, split)]
+    cut = encoding.truncation(setup, split)
     cuts = (
         f"{percent(cut.share)} of the rows are cut at {cut.limit:,} tokens"
         if cut
         else "No row was seen to be cut"
     )
-    examined = len(probes.examples.sample(bench, split).examples)
+    examined = len(examples.sample(setup, split).examples)
     return worst(findings) or passed(
         f"{cuts}.", {"train": split.coverage(examined)}, truncated=cut.share if cut else 0
     )
 
 
-def _truncated(bench: Bench, split: Split) -> Finding | None:
-    cut = probes.encoding.truncation(bench, split)
+def _truncated(setup: Setup, split: Split) -> Finding | None:
+    cut = encoding.truncation(setup, split)
     gone = [
-        before - after for before, after in bench.sandbox.attrition.dropped if after == len(split)
+        before - after
+        for before, after in setup.sandbox.dropped_data.dropped
+        if after == len(split)
     ]
     dropped = gone[0] if gone else 0
     evidence = {"dropped": f"{counted(dropped, 'row')}, by the trainer itself"} if dropped else {}
     cut_answers = cut.share * len(split) if cut and cut.loses_targets else 0
     share = (cut_answers + dropped) / (len(split) + dropped)
     if cut:
-        evidence |= {"train": among(cut.rows, cut.examined)} | probes.quoting.quote(
-            bench, split, cut.rows[0]
+        evidence |= {"train": among(cut.rows, cut.examined)} | quoting.quote(
+            setup, split, cut.rows[0]
         )
-    limit = cut.limit if cut else getattr(bench.trainer.args, "max_length", None)
+    limit = cut.limit if cut else getattr(setup.training.arguments, "max_length", None)
     if share > 0.02:
         return failed(
             f"Truncation to {limit} tokens cuts off or drops the answer in {percent(share)} of the"
@@ -97,20 +102,19 @@ def _truncated(bench: Bench, split: Split) -> Finding | None:
     return None
 
 
-def _unknown(bench: Bench, split: Split) -> Finding | None:
-    found = probes.encoding.unknown_tokens(bench, split)
+def _unknown(setup: Setup, split: Split) -> Finding | None:
+    found = encoding.unknown_tokens(setup, split)
     if not found or (
         found.token_share < 0.05
         and not (found.in_targets and len(found.rows) > 0.05 * found.examined)
     ):
         return None
-    token = probes.text.token_name(bench, probes.text.tokenizer(bench).unk_token_id)
+    token = tokenizing.token_name(setup, tokenizing.tokenizer(setup).unk_token_id)
     in_most_targets = found.in_targets and len(found.rows) > found.examined / 2
     return failed(
         f"{percent(found.token_share)} of the {'target' if found.in_targets else 'input'} tokens"
         f" are the unknown token {token}: the tokenizer cannot spell this text.",
-        {"train": among(found.rows, found.examined)}
-        | probes.quoting.quote(bench, split, found.rows[0]),
+        {"train": among(found.rows, found.examined)} | quoting.quote(setup, split, found.rows[0]),
         fix=(
             "use a tokenizer made for this language and casing, or add the missing tokens and"
             " resize the embeddings"
@@ -119,9 +123,9 @@ def _unknown(bench: Bench, split: Split) -> Finding | None:
     )
 
 
-def _doubled(bench: Bench, split: Split) -> Finding | None:
-    if not (found := probes.encoding.doubled_token(bench, split)):
+def _doubled(setup: Setup, split: Split) -> Finding | None:
+    if not (found := encoding.doubled_token(setup, split)):
         return None
     headline, fix = _DOUBLED[found.where]
-    name = probes.text.token_name(bench, found.token)
-    return warned(headline.format(name), probes.quoting.quote(bench, split, found.rows[0]), fix=fix)
+    name = tokenizing.token_name(setup, found.token)
+    return warned(headline.format(name), quoting.quote(setup, split, found.rows[0]), fix=fix)

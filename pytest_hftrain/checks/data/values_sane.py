@@ -3,40 +3,42 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import counts, covered, offenders, worst
 from pytest_hftrain.core.finding import Finding, failed, passed
 from pytest_hftrain.core.words import among
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import examples, splits
+from pytest_hftrain.probes.data import values
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.values import Scale
+    from pytest_hftrain.probes.data.values import Scale
 
 
 @check(needs=FED)
-def values_sane(bench: Bench) -> Finding:
+def values_sane(setup: Setup) -> Finding:
     """No value is None, NaN or infinite; pixels and audio are on the scale that the model expects.
 
     One NaN target turns every weight into NaN when its row comes up, and nothing raises. Pixels
     that are divided by 255 twice reach the model as a blank picture. A NaN that the loss masks is
     sound.
     """
-    splits = probes.splits.usable_splits(bench)
-    for split in splits:
-        if lacking := probes.values.rows_lacking_a_column(bench, split):
+    usable = splits.usable_splits(setup)
+    for split in usable:
+        if lacking := values.rows_lacking_a_column(setup, split):
             column, rows = lacking
             return failed(
                 f"Row {rows[0]} of the {split.name} data has no {column}: its value is None or"
                 " missing.",
-                {split.name: among(rows, probes.examples.sample(bench, split).examined)},
+                {split.name: among(rows, examples.sample(setup, split).examined)},
                 fix="drop such rows, or fill in the value",
             )
-    scans = [probes.values.not_finite(bench, name) for name in probes.values.float_columns(bench)]
+    scans = [values.not_finite(setup, name) for name in values.float_columns(setup)]
     for scan in scans:
-        if scan and probes.values.spreads(bench, scan):
+        if scan and values.spreads(setup, scan):
             kind = "NaN" if any(map(math.isnan, scan.values)) else "infinite"
-            is_target = scan.column in probes.trace.task(bench).target_columns
+            is_target = scan.column in trace.task(setup).target_columns
             effect = (
                 "every weight becomes NaN, and nothing raises"
                 if scan.broken[0].split.is_training
@@ -45,15 +47,15 @@ def values_sane(bench: Bench) -> Finding:
             return failed(
                 f"{'A target in' if is_target else 'A value of'} {scan.column} is {kind}. When its"
                 f" row comes up, {effect}.",
-                offenders(bench, scan),
+                offenders(setup, scan),
                 fix=(
                     "drop those rows or fill in their values; look for a missing value, or a"
                     " division by zero in the preparation"
                 ),
                 rows=counts(scan),
             )
-    scales = [(split, scale) for split in splits for scale in probes.values.scales(bench, split)]
-    expected = probes.values.processor_settings(bench) if scales else {}
+    scales = [(split, scale) for split in usable for scale in values.scales(setup, split)]
+    expected = values.processor_settings(setup) if scales else {}
     judge = (_pixels if scale.is_image else _audio for _, scale in scales)
     findings = [
         rule(split.name, scale, expected)

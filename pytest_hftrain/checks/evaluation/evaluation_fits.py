@@ -1,44 +1,45 @@
 from __future__ import annotations
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
 from pytest_hftrain.core.words import among, percent, size
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.evaluation import gathered_size
+from pytest_hftrain.rehearsal import evaluation, rehearsal
+from pytest_hftrain.setup.under_test import Setup
 
 # Joining the batches takes twice as much for a moment.
 _TOO_MUCH, _SUSPECT = 8e9, 2e9
 
 
-@check(needs=["evaluation_runs"])
-def evaluation_fits(bench: Bench) -> Finding:
+@check(needs=["evaluation_runs"], passes_only_with=[conditions.all_rows])
+def evaluation_fits(setup: Setup) -> Finding:
     """What evaluation gathers is of sane size, and generation is as long as the references.
 
     With `compute_metrics`, every output of every row is kept. For a language model that is a whole
     vocabulary for each token. The size over the whole split is projected: it fails above 8 GB and
     warns above 2 GB. Generation that stops short of the references caps every metric.
     """
-    if not probes.evaluation.evaluation_splits(bench):
+    if not evaluation.evaluation_splits(setup):
         return skipped("The trainer has no eval_dataset.")
-    run = probes.rehearsal.rehearse(bench)
+    run = rehearsal.rehearse(setup)
     if run.evaluation is None or run.evaluation.metrics is None:
         run.require_reached("its first evaluation")
         return unexamined("The evaluation could not be run on a few rows.")
-    hoards = probes.gathering.hoards(bench)
-    scores = "logits[0]" if hoards and hoards[0].is_tuple else "logits"
+    gathered_outputs = gathered_size.gathered_outputs(setup)
+    scores = "logits[0]" if gathered_outputs and gathered_outputs[0].is_tuple else "logits"
     findings = [
         failed(
             "Evaluation keeps all the model's outputs for compute_metrics,"
-            f" {size(hoard.byte_count)} for {hoard.split.name}, and runs out of memory as it goes.",
-            {"logits": " x ".join(f"{count:,}" for count in hoard.shape)},
+            f" {size(kept.byte_count)} for {kept.split.name}, and runs out of memory as it goes.",
+            {"logits": " x ".join(f"{count:,}" for count in kept.shape)},
             fix=f"pass preprocess_logits_for_metrics=lambda logits, labels: {scores}.argmax(-1)",
             seen_as='"CUDA out of memory" during evaluation',
-            mild=hoard.byte_count < _TOO_MUCH,
-            bytes=hoard.byte_count,
+            mild=kept.byte_count < _TOO_MUCH,
+            bytes=kept.byte_count,
         )
-        for hoard in hoards
-        if hoard.byte_count > _SUSPECT
+        for kept in gathered_outputs
+        if kept.byte_count > _SUSPECT
     ]
     findings += [
         failed(
@@ -53,16 +54,16 @@ def evaluation_fits(bench: Bench) -> Finding:
             ),
             mild=len(found.longer) < 0.3 * found.examined,
         )
-        for found in probes.gathering.allowances(bench)
+        for found in gathered_size.allowances(setup)
         if len(found.longer) > 0.1 * found.examined
     ]
-    if bench.trainer.args.batch_eval_metrics:
+    if setup.training.arguments.batch_eval_metrics:
         return worst(findings) or unexamined(
             "Under batch_eval_metrics, compute_metrics decides what is kept."
         )
-    if not bench.trainer.compute_metrics:
+    if not setup.training.compute_metrics:
         return passed("Without compute_metrics, an evaluation keeps only its losses.", bytes=0)
-    most = max((hoard.byte_count for hoard in hoards), default=0)
+    most = max((kept.byte_count for kept in gathered_outputs), default=0)
     return worst(findings) or passed(
         f"A whole evaluation gathers about {size(most)} of predictions.", bytes=most
     )

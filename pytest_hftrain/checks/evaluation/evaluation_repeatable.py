@@ -2,16 +2,20 @@ from __future__ import annotations
 
 import dataclasses
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, place, unexamined, warned
 from pytest_hftrain.core.words import listed
-from pytest_hftrain.setup.bench import Bench, partly
+from pytest_hftrain.data import examples
+from pytest_hftrain.probes.batch import preservation
+from pytest_hftrain.probes.evaluation import metrics, repeatability
+from pytest_hftrain.rehearsal import evaluation, rehearsal
+from pytest_hftrain.setup.under_test import Setup, partly
+from pytest_hftrain.step import trace
 
 
 @check(needs=["loss_has_grad_fn"], explained_by=["evaluation_runs"])
-def evaluation_repeatable(bench: Bench) -> Finding:
+def evaluation_repeatable(setup: Setup) -> Finding:
     """Evaluating twice gives the same, and training mode comes back afterwards.
 
     Dropout that ignores evaluation mode gives the same input another prediction every time, also
@@ -19,9 +23,9 @@ def evaluation_repeatable(bench: Bench) -> Finding:
     be meant, such as sampling or augmented evaluation rows, is a warning. That of a stock
     architecture, such as a masked autoencoder's, is none.
     """
-    run = probes.rehearsal.rehearse(bench)
-    repeat = partly(probes.repeats.repeat, bench) if run.updates else None
-    findings = [_mode(run.calls.dropping), _stateful_metrics(bench), _random_rows(bench)]
+    run = rehearsal.rehearse(setup)
+    repeat = partly(repeatability.repeat, setup) if run.updates else None
+    findings = [_mode(run.calls.dropping), _stateful_metrics(setup), _random_rows(setup)]
     is_dropout = repeat is not None and "dropout" in repeat.operation
     if repeat and repeat.is_architecture and not (is_dropout or repeat.in_training_mode):
         return worst(findings) or unexamined(
@@ -84,8 +88,8 @@ def _mode(dropping: dict[int, bool]) -> Finding | None:
     )
 
 
-def _stateful_metrics(bench: Bench) -> Finding | None:
-    if not (changed := partly(probes.metrics.remembered, bench)):
+def _stateful_metrics(setup: Setup) -> Finding | None:
+    if not (changed := partly(metrics.remembered, setup)):
         return None
     return failed(
         f"compute_metrics gives another {listed(changed)} for the same predictions after an"
@@ -94,13 +98,13 @@ def _stateful_metrics(bench: Bench) -> Finding | None:
     )
 
 
-def _random_rows(bench: Bench) -> Finding | None:
-    task = probes.trace.task(bench)
+def _random_rows(setup: Setup) -> Finding | None:
+    task = trace.task(setup)
     if task.predicts_tokens or not task.targets:  # there the masks are the targets
         return None
-    for split in probes.evaluation.evaluation_splits(bench):
-        rows = [found.row for found in probes.examples.by_size(bench, split)[-split.batch_size :]]
-        if probes.preservation.is_random(bench, split, rows):
+    for split in evaluation.evaluation_splits(setup):
+        rows = [found.row for found in examples.by_size(setup, split)[-split.batch_size :]]
+        if preservation.is_random(setup, split, rows):
             return warned(
                 f"The {split.name} rows differ from one reading to the next: a random augmentation"
                 " is applied to them too.",

@@ -3,7 +3,6 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.core.finding import (
     Finding,
@@ -15,10 +14,14 @@ from pytest_hftrain.core.finding import (
     unexamined,
 )
 from pytest_hftrain.core.words import counted, listed, nearest
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import examples
+from pytest_hftrain.probes.evaluation import metric_inputs
+from pytest_hftrain.rehearsal import evaluation, rehearsal
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.evaluation import Evaluation
+    from pytest_hftrain.rehearsal.evaluation import Evaluation
 
 _TIMINGS = ("runtime", "per_second", "preparation_time", "epoch", "num_tokens", "tokens_seen")
 _REPAIRS = {
@@ -45,20 +48,21 @@ _REPAIRS = {
 @check(
     needs=["loss_has_grad_fn"],
     explained_by=["values_sane", "columns_aligned", "rows_have_targets", "weights_update"],
+    reports=["evaluation"],
     core=True,
 )
-def evaluation_runs(bench: Bench) -> Finding:
+def evaluation_runs(setup: Setup) -> Finding:
     """Evaluation runs over batches of unequal length, and gives a loss or the metrics.
 
     It is brought forward into the first steps, on a few rows of each evaluation set. If those
     raise, the whole set is tried where that is affordable, as some metrics need every row. A
     failing `compute_metrics` is given repaired input until it runs, which shows what it expected.
     """
-    if not probes.evaluation.evaluation_splits(bench):
+    if not evaluation.evaluation_splits(setup):
         return skipped("The trainer has no eval_dataset.")
-    if (dropped := _dropped(bench)) and dropped.outcome is Outcome.FAILED:
+    if (dropped := _dropped(setup)) and dropped.outcome is Outcome.FAILED:
         return dropped
-    run = probes.rehearsal.rehearse(bench)
+    run = rehearsal.rehearse(setup)
     if run.evaluation_needs_all_rows:
         return unexamined(
             "The evaluation counts on having every row, and the set is too large to run whole."
@@ -66,13 +70,13 @@ def evaluation_runs(bench: Bench) -> Finding:
     seen = run.evaluation
     assert seen
     if raised := run.raised_in("evaluation"):
-        return _raised(bench, seen, raised)
+        return _raised(setup, seen, raised)
     if seen.metrics is None:
         run.require_reached("its first evaluation")
         return unexamined("The run was stopped before its first evaluation.")
     results = {k: v for k, v in seen.metrics.items() if not k.endswith(_TIMINGS)}
-    if not results or (bench.trainer.compute_metrics and not seen.calls):
-        return _without_results(bench, bool(results))
+    if not results or (setup.training.compute_metrics and not seen.calls):
+        return _without_results(setup, bool(results))
     for name, value in results.items():
         if name.endswith("loss") and isinstance(value, float) and not math.isfinite(value):
             return failed(
@@ -81,32 +85,32 @@ def evaluation_runs(bench: Bench) -> Finding:
             )
     evidence = {name: counted(len(rows), "row") for name, rows in seen.rows.items()}
     return (
-        _miscounted(bench, seen)
+        _miscounted(setup, seen)
         or dropped
         or passed(f"Evaluation gives {listed(results, 6)}.", evidence, metrics=list(results))
     )
 
 
-def _raised(bench: Bench, seen: Evaluation, raised: Raised) -> Finding:
+def _raised(setup: Setup, seen: Evaluation, raised: Raised) -> Finding:
     if seen.in_metrics:
         given = seen.calls[-1].prediction if seen.calls else None
-        shape = probes.evaluation.shape_of
+        shape = evaluation.shape_of
         evidence = (
             {"predictions": shape(given.predictions), "label_ids": shape(given.label_ids)}
             if given
             else {}
         )
-        repairs = [_REPAIRS[name] for name in probes.repairs.what_metrics_expected(bench)]
+        repairs = [_REPAIRS[name] for name in metric_inputs.what_metrics_expected(setup)]
         cause = ", and ".join(text for text, _ in repairs) or f"raises {raised.kind}"
         fix = "; then ".join(fix for _, fix in repairs)
-        return _miscounted(bench, seen) or failed(
+        return _miscounted(setup, seen) or failed(
             f"At the first evaluation, compute_metrics {cause}.", evidence, fix=fix, raised=raised
         )
     if "metric_for_best_model" in raised.text and seen.metrics is not None:
         names = [name.removeprefix("eval_") for name in seen.metrics if not name.endswith(_TIMINGS)]
         if not names:
-            return _without_results(bench, has_loss=False)
-        watched = bench.trainer.args.metric_for_best_model
+            return _without_results(setup, has_loss=False)
+        watched = setup.training.arguments.metric_for_best_model
         alike = [name for name in names if ("loss" in name) == ("loss" in watched)] or names
         return failed(
             f"metric_for_best_model is {watched!r}, and the evaluation has no such metric, so the"
@@ -130,17 +134,17 @@ def _raised(bench: Bench, seen: Evaluation, raised: Raised) -> Finding:
     return failed(f"The first evaluation raises {raised.kind}.", fix=fix, raised=raised)
 
 
-def _without_results(bench: Bench, has_loss: bool) -> Finding:
-    trainer = bench.trainer
-    if has_loss and trainer.args.prediction_loss_only:
+def _without_results(setup: Setup, has_loss: bool) -> Finding:
+    training = setup.training
+    if has_loss and training.arguments.prediction_loss_only:
         return failed(
             "compute_metrics is never called, because prediction_loss_only is set.",
             fix="prediction_loss_only=False",
             mild=True,
         )
-    split = probes.evaluation.evaluation_splits(bench)[0]
-    columns = probes.examples.sample(bench, split).examples[0].columns
-    targets = list(probes.trace.task(bench).target_columns)
+    split = evaluation.evaluation_splits(setup)[0]
+    columns = examples.sample(setup, split).examples[0].columns
+    targets = list(trace.task(setup).target_columns)
     if targets and not set(targets) <= set(columns):
         fix = f"give the {split.name} rows their {listed(targets)}"
     else:
@@ -159,15 +163,15 @@ def _without_results(bench: Bench, has_loss: bool) -> Finding:
             else "Evaluation gives no loss and no metrics"
         )
         + ": the Trainer finds no labels in the batch.",
-        {"label_names": str(trainer.label_names), "batch": listed(columns, 8)},
+        {"label_names": str(training.label_names), "batch": listed(columns, 8)},
         fix=fix,
     )
 
 
-def _miscounted(bench: Bench, seen: Evaluation) -> Finding | None:
-    arguments = bench.trainer.args
+def _miscounted(setup: Setup, seen: Evaluation) -> Finding | None:
+    arguments = setup.training.arguments
     if (
-        not probes.trace.task(bench).targets
+        not trace.task(setup).targets
         or arguments.batch_eval_metrics
         or not arguments.eval_do_concat_batches
     ):
@@ -190,8 +194,8 @@ def _miscounted(bench: Bench, seen: Evaluation) -> Finding | None:
     return None
 
 
-def _dropped(bench: Bench) -> Finding | None:
-    for split in probes.evaluation.evaluation_splits(bench):
+def _dropped(setup: Setup) -> Finding | None:
+    for split in evaluation.evaluation_splits(setup):
         lost = len(split) % split.batch_size if split.drops_last and split.is_whole else 0
         if lost > 0.2 * len(split):
             return failed(

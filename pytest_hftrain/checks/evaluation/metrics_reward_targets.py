@@ -4,19 +4,20 @@ import math
 import re
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.evaluation import metric_names
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
 from pytest_hftrain.core.words import listed, percent
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.evaluation import metrics
+from pytest_hftrain.rehearsal import evaluation, schedule
+from pytest_hftrain.setup.under_test import Setup
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.metrics import Trial
+    from pytest_hftrain.probes.evaluation.metrics import Trial
 
 
 @check(needs=["evaluation_runs"], explained_by=[*DATA, "evaluation_repeatable"])
-def metrics_reward_targets(bench: Bench) -> Finding:
+def metrics_reward_targets(setup: Setup) -> Finding:
     """Perfect predictions score best, and the watched metric points the right way.
 
     `compute_metrics` is given perfect predictions and wrong ones, in the form that the evaluation
@@ -25,29 +26,29 @@ def metrics_reward_targets(bench: Bench) -> Finding:
     `greater_is_better` must agree with what the watched metric really does, or the run ends by
     loading its worst checkpoint. A probability threshold must not be applied to logits.
     """
-    if not probes.evaluation.evaluation_splits(bench):
+    if not evaluation.evaluation_splits(setup):
         return skipped("The trainer has no eval_dataset.")
-    trials = probes.metrics.trial(bench)
-    if direction := _direction(bench, trials):
+    trials = metrics.trial(setup)
+    if direction := _direction(setup, trials):
         return direction
     findings = [_implausible(trial) for trial in trials]
     if trials and all(findings):
         assert findings[0]
         return findings[0]
     if trials:
-        return _ranked(bench, trials[findings.index(None)])
-    if bench.trainer.compute_metrics is not None:
+        return _ranked(setup, trials[findings.index(None)])
+    if setup.training.compute_metrics is not None:
         return unexamined(
             "Perfect predictions cannot be made in the form that compute_metrics takes."
         )
-    if (bench.trainer.args.metric_for_best_model or "").endswith("loss"):
+    if (setup.training.arguments.metric_for_best_model or "").endswith("loss"):
         return passed("The best checkpoint is the one with the lowest loss.")
     return skipped("The trainer has no compute_metrics.")
 
 
-def _ranked(bench: Bench, trial: Trial) -> Finding:
+def _ranked(setup: Setup, trial: Trial) -> Finding:
     """Pass on the metrics that were seen to rank perfect predictions first."""
-    watched = _watched(bench, trial)
+    watched = _watched(setup, trial)
     judged = {
         name: value
         for name, value in trial.perfect.items()
@@ -69,19 +70,19 @@ def _ranked(bench: Bench, trial: Trial) -> Finding:
     )
 
 
-def _watched(bench: Bench, trial: Trial) -> str | None:
+def _watched(setup: Setup, trial: Trial) -> str | None:
     """Return the metric by which the best checkpoint is chosen."""
-    watched = f"_{bench.trainer.args.metric_for_best_model or ''}"
+    watched = f"_{setup.training.arguments.metric_for_best_model or ''}"
     names = [name for name in trial.perfect if watched.endswith(f"_{name.removeprefix('eval_')}")]
     return max(names, key=len, default=None)
 
 
-def _direction(bench: Bench, trials: list[Trial]) -> Finding | None:
-    arguments = bench.trainer.args
+def _direction(setup: Setup, trials: list[Trial]) -> Finding | None:
+    arguments = setup.training.arguments
     watched = arguments.metric_for_best_model or ""
     evidence, rises = {}, None
     for trial in trials[:1]:
-        name = _watched(bench, trial)
+        name = _watched(setup, trial)
         if (
             name
             and trial.reads_labels
@@ -106,7 +107,7 @@ def _direction(bench: Bench, trials: list[Trial]) -> Finding | None:
             evidence,
             fix=f"TrainingArguments(greater_is_better={rises})",
         )
-    mode = probes.schedule.schedule(bench).mode
+    mode = schedule.schedule(setup).mode
     if mode and rises != (mode == "max"):
         return failed(
             f"The scheduler watches {watched!r} in mode {mode!r}, but {better} is better for it:"

@@ -3,8 +3,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.core.finding import (
     Finding,
     Raised,
@@ -14,22 +13,29 @@ from pytest_hftrain.core.finding import (
     unexamined,
 )
 from pytest_hftrain.core.words import listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.gpu import precision
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import gpu_memory
 
 
-@check(needs=["precision_trains"], explained_by=["loss_rewards_targets"])
-def precision_agrees(bench: Bench) -> Finding:
+@check(
+    needs=["precision_trains"],
+    explained_by=["loss_rewards_targets"],
+    device="cuda",
+    requires=[conditions.not_shrunk],
+)
+def precision_agrees(setup: Setup) -> Finding:
     """The loss and the gradient agree with full precision, within a tolerance that fits the dtype.
 
     One batch is run as configured, and again in float32, uncompiled and without autocast. Under
     bfloat16 the loss may be 5% off and the gradient 60%; under float16, 1% and 12%. Up to twice
     that is a warning. Quantized weights stay quantized in both.
     """
-    probes.cards.require_in_use(bench.trainer)
-    setting = listed(probes.precision.description(bench.trainer))
+    gpu_memory.require_in_use(setup.training)
+    setting = listed(precision.description(setup.training))
     if not setting:
         return skipped("The setup trains in plain float32.")
-    found = probes.precision.comparison(bench)
+    found = precision.comparison(setup)
     if isinstance(found, Raised):
         return unexamined(f"The step raises {found.kind} in float32.")
     if math.isnan(found.gradient_apart):

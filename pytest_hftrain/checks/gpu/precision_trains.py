@@ -3,7 +3,6 @@ from __future__ import annotations
 import math
 import re
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.core.finding import (
     Finding,
@@ -11,20 +10,22 @@ from pytest_hftrain.core.finding import (
     passed,
 )
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.gpu import precision
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import gpu_memory
 
 
-@check(needs=["gradients_reach_params"], explained_by=[*DATA, "weights_update"])
-def precision_trains(bench: Bench) -> Finding:
+@check(needs=["gradients_reach_params"], explained_by=[*DATA, "weights_update"], device="cuda")
+def precision_trains(setup: Setup) -> Finding:
     """Steps under the configured precision give finite losses, and really update the weights.
 
     Under `fp16=True` the loss scaler skips each step whose gradient overflows, and says nothing. So
     steps are taken, on rows of up to 256 tokens, until three have been applied or the scaler has
     had time to find its scale. Quantized weights, device maps and `torch.compile` stay as they are.
     """
-    probes.cards.require_in_use(bench.trainer)
-    found = probes.precision.steps(bench)
-    setting = listed(probes.precision.description(bench.trainer)) or "float32"
+    gpu_memory.require_in_use(setup.training)
+    found = precision.steps(setup)
+    setting = listed(precision.description(setup.training)) or "float32"
     evidence = {"precision": setting, "losses": listed((f"{x:.4g}" for x in found.losses), 8)}
     is_float16 = bool(re.search(r"\b(fp|float)16", setting))
     to_bf16 = "bf16=True, which has the range of float32" * is_float16

@@ -3,8 +3,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import (
     Finding,
@@ -13,48 +12,55 @@ from pytest_hftrain.core.finding import (
     warned,
 )
 from pytest_hftrain.core.words import counted, listed, percent, size
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.gpu import headroom
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import gpu_memory
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.headroom import Fit
+    from pytest_hftrain.probes.gpu.headroom import Fit
 
 # Fragmentation takes about this much more as a run goes on.
 _THIN = 0.05
 
 
-@check(needs=["gradients_reach_params"], explained_by=["evaluation_runs", "weights_update"])
-def worst_batch_fits(bench: Bench) -> Finding:
+@check(
+    needs=["gradients_reach_params"],
+    explained_by=["evaluation_runs", "weights_update"],
+    device="cuda",
+    requires=[conditions.not_sharded, conditions.not_shrunk, conditions.own_model],
+)
+def worst_batch_fits(setup: Setup) -> Finding:
     """The worst batch fits the GPU, in training and in evaluation.
 
     Memory runs out when the shuffle brings the longest rows together, hours in. They are run at the
     configured batch size, with the optimizer's state present. Where they do not fit, the largest
     batch that does is found. Less than 5% of headroom is a warning.
     """
-    probes.cards.require_in_use(bench.trainer)
-    fits = probes.headroom.fits(bench)
-    if finding := worst(_judge(bench, fit) for fit in fits):
+    gpu_memory.require_in_use(setup.training)
+    fits = headroom.fits(setup)
+    if finding := worst(_judge(setup, fit) for fit in fits):
         return finding
     uses = [use for fit in fits for use in fit.uses]
-    headroom = min(use.room - use.peak for use in uses)
+    spare = min(use.room - use.peak for use in uses)
     return passed(
-        f"The worst batches fit, with {size(headroom)} to spare.",
+        f"The worst batches fit, with {size(spare)} to spare.",
         {name: text for fit in fits for name, text in _uses(fit).items()},
         peak_bytes=max(use.peak for use in uses),
-        headroom_bytes=headroom,
+        headroom_bytes=spare,
     )
 
 
 def _uses(fit: Fit) -> dict[str, str]:
     return {
-        f"{fit.split.name}, {use.card}": (
+        f"{fit.split.name}, {use.gpu}": (
             f"{counted(fit.largest, 'row')} take {size(use.peak)} of {size(use.room)}"
         )
         for use in fit.uses
     }
 
 
-def _judge(bench: Bench, fit: Fit) -> Finding | None:
-    name, arguments = fit.split.name, bench.trainer.args
+def _judge(setup: Setup, fit: Fit) -> Finding | None:
+    name, arguments = fit.split.name, setup.training.arguments
     evidence = {"longest rows": listed(fit.rows)} | _uses(fit)
     if fit.raised:
         return failed(

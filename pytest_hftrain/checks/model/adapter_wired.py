@@ -1,21 +1,22 @@
 from __future__ import annotations
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import RANGES, check
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
 from pytest_hftrain.core.words import counted, listed, nearest
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.model import adapters
+from pytest_hftrain.sampling import tokenizing
+from pytest_hftrain.setup.under_test import Setup
 
 
 @check(explained_by=["params_trainable", "weights_loaded", *RANGES])
-def adapter_wired(bench: Bench) -> Finding:
+def adapter_wired(setup: Setup) -> Finding:
     """A PEFT adapter is attached where it was meant to be, and all that is new can learn.
 
     None of these raises: a target that matches no module while another does; the base model given
     to the trainer in place of its wrapper, so that checkpoints hold no adapter; a new head left
     frozen at its random values; answers with tokens whose frozen rows were never trained.
     """
-    peft = probes.adapters.peft_facts(bench)
+    peft = adapters.peft_facts(setup)
     if peft.lacks_wrapper or peft.wrapper_discarded:
         return failed(
             (
@@ -27,7 +28,7 @@ def adapter_wired(bench: Bench) -> Finding:
                     " cannot load its checkpoints."
                 )
             ),
-            {"trainer.model": type(bench.trainer.model).__name__},
+            {"trainer.model": type(setup.training.model).__name__},
             fix="model = get_peft_model(model, config), and give that to the trainer",
             mild=not peft.wrapper_discarded,
         )
@@ -45,7 +46,7 @@ def adapter_wired(bench: Bench) -> Finding:
             fix=f"model.{fix}() before training",
         )
     for adapter in peft.active:
-        unmatched, layers = probes.adapters.unmatched_targets(bench, adapter)
+        unmatched, layers = adapters.unmatched_targets(setup, adapter)
         if unmatched:
             name, key = next(iter(unmatched.items()))
             close = nearest(name, layers)
@@ -56,15 +57,15 @@ def adapter_wired(bench: Bench) -> Finding:
                 fix=f"name the model's own layers in {key}"
                 + (f"; nearest to {name!r} is {close!r}" if close else ""),
             )
-    return _frozen_novelty(bench) or passed(
+    return _frozen_new_parts(setup) or passed(
         f"The adapter {listed(repr(a.name) for a in peft.active)} has"
         f" {counted(sum(sum(a.parameters.values()) for a in peft.active), 'parameter')}, and each"
         " target matches."
     )
 
 
-def _frozen_novelty(bench: Bench) -> Finding | None:
-    if frozen := probes.adapters.frozen_new_weights(bench):
+def _frozen_new_parts(setup: Setup) -> Finding | None:
+    if frozen := adapters.frozen_new_weights(setup):
         # The innermost names, such as `dense`, recur all over a model.
         generic = ("base_layer", "dense", "out_proj", "weight", "bias")
         paths = [
@@ -81,8 +82,8 @@ def _frozen_novelty(bench: Bench) -> Finding | None:
                 " head"
             ),
         )
-    if untrained := probes.adapters.untrained_targets(bench):
-        names = listed(probes.text.token_name(bench, token) for token in untrained.tokens)
+    if untrained := adapters.untrained_targets(setup):
+        names = listed(tokenizing.token_name(setup, token) for token in untrained.tokens)
         state = (
             "untrained rows that the model cannot tell apart"
             if untrained.are_indistinct
@@ -92,7 +93,7 @@ def _frozen_novelty(bench: Bench) -> Finding | None:
             f"The targets use tokens with {state}, and the adapter leaves the embeddings and the"
             " output layer frozen.",
             {"tokens": names},
-            fix=f"train those rows: modules_to_save={probes.adapters.vocabulary_modules(bench)}",
+            fix=f"train those rows: modules_to_save={adapters.vocabulary_modules(setup)}",
             mild=not untrained.are_indistinct,
             tokens=untrained.tokens[:20],
         )

@@ -3,19 +3,20 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
-from pytest_hftrain.checks.model.cuts import cut_finding
+from pytest_hftrain.checks.model.graph_break_text import cut_finding
 from pytest_hftrain.core.finding import Finding, failed, passed, warned
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench, partly
+from pytest_hftrain.probes.model import adapters, graph_breaks, objective
+from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.setup.under_test import Setup, partly
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.gradients import Gradients
+    from pytest_hftrain.rehearsal.watch_gradients import Gradients
 
 
-@check(needs=["loss_has_grad_fn"], explained_by=[*DATA, "adapter_wired"])
-def gradients_reach_params(bench: Bench) -> Finding:
+@check(needs=["loss_has_grad_fn"], explained_by=[*DATA, "adapter_wired"], reports=["backward"])
+def gradients_reach_params(setup: Setup) -> Finding:
     """Gradients are finite, not all zero, and reach what is meant to train.
 
     If only the head learns, the loss still falls and nothing raises. Layers drop out of the graph
@@ -23,12 +24,12 @@ def gradients_reach_params(bench: Bench) -> Finding:
     neither trained nor saved. Parameters that the loss never uses, such as a spare pooler or an
     idle expert, are counted and pass.
     """
-    run = probes.rehearsal.rehearse(bench)
+    run = rehearsal.rehearse(setup)
     seen = run.gradients
     if raised := run.raised_in("backward"):
         return failed(f"The backward pass raises {raised.kind}.", raised=raised)
     if seen.not_finite:
-        raised = probes.cuts.backward_blowup(bench)
+        raised = graph_breaks.backward_blowup(setup)
         return failed(
             "The loss is finite, but its gradient is NaN or infinite, and one step spreads that to"
             " the weights.",
@@ -40,8 +41,8 @@ def gradients_reach_params(bench: Bench) -> Finding:
             + ", or take bf16=True for its range" * (run.loss_scale < math.inf),
         )
     if not seen.nonzero:
-        return _all_zero(bench, seen)
-    if finding := _unregistered(seen) or _cut_off(bench, seen):
+        return _all_zero(setup, seen)
+    if finding := _unregistered(seen) or _cut_off(setup, seen):
         return finding
     idle = [name for name in seen.trainable if name not in seen.reached]
     evidence = {"not used by the loss": listed(idle, 3)} if idle else {}
@@ -51,8 +52,8 @@ def gradients_reach_params(bench: Bench) -> Finding:
     )
 
 
-def _all_zero(bench: Bench, seen: Gradients) -> Finding:
-    zeros = partly(probes.objective.zero_factors, bench)
+def _all_zero(setup: Setup, seen: Gradients) -> Finding:
+    zeros = partly(objective.zero_factors, setup)
     return failed(
         "Every gradient is zero, so no step changes the model.",
         {"losses": listed(f"{loss:.4f}" for loss in seen.losses)},
@@ -86,22 +87,22 @@ def _unregistered(seen: Gradients) -> Finding | None:
     return None
 
 
-def _cut_off(bench: Bench, seen: Gradients) -> Finding | None:
+def _cut_off(setup: Setup, seen: Gradients) -> Finding | None:
     lost = {name: size for name, size in seen.trainable.items() if name not in seen.reached}
     if not lost:
         return None
     share = sum(lost.values()) / sum(seen.trainable.values())
-    adapters = probes.adapters.peft_facts(bench).active
+    active = adapters.peft_facts(setup).active
     loses_adapter = any(
         a.parameters and seen.reached.isdisjoint(a.parameters) and lost.keys() & a.parameters
-        for a in adapters
+        for a in active
     )
     effect = f"{len(lost):,} of {counted(len(seen.trainable), 'trainable tensor')} get no gradient"
-    if cut := partly(probes.cuts.cut_before, bench, frozenset(lost)):
+    if cut := partly(graph_breaks.cut_before, setup, frozenset(lost)):
         certain = (
             loses_adapter or cut.kind == "reentrant" or (cut.kind == "detached" and share > 0.6)
         )
-        return cut_finding(bench, effect, cut, {}, mild=not certain)
+        return cut_finding(setup, effect, cut, {}, mild=not certain)
     if loses_adapter:
         return failed(
             f"{effect}: the adapter sits on layers that the forward pass does not call.",

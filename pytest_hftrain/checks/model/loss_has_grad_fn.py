@@ -4,10 +4,9 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, RANGES, check
 from pytest_hftrain.checks.evidence import NO_GRAD_FN
-from pytest_hftrain.checks.model.cuts import cut_finding
+from pytest_hftrain.checks.model.graph_break_text import cut_finding
 from pytest_hftrain.core.finding import (
     CannotJudge,
     Finding,
@@ -20,10 +19,15 @@ from pytest_hftrain.core.finding import (
     place,
 )
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench, partly
+from pytest_hftrain.probes.model import graph_breaks
+from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.sampling import class_labels
+from pytest_hftrain.setup.under_test import Setup, partly
+from pytest_hftrain.step import trace
+from pytest_hftrain.util import batches
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.rehearsal import Rehearsal
+    from pytest_hftrain.rehearsal.rehearsal import Rehearsal
 
 _NO_ROOM = Obstacle(
     "Not even a few short rows can be trained in this machine's memory, so there is no verdict.",
@@ -31,8 +35,12 @@ _NO_ROOM = Obstacle(
 )
 
 
-@check(needs=[*RANGES, "collator_pads", "params_trainable"], explained_by=[*DATA, "adapter_wired"])
-def loss_has_grad_fn(bench: Bench) -> Finding:
+@check(
+    needs=[*RANGES, "collator_pads", "params_trainable"],
+    explained_by=[*DATA, "adapter_wired"],
+    reports=["start", "forward"],
+)
+def loss_has_grad_fn(setup: Setup) -> Finding:
     """The loss is a finite scalar whose graph reaches the parameters.
 
     It is taken inside the real `train()`, where the log would show NaN as 0.0. A missing `grad_fn`
@@ -41,7 +49,7 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
     here.
     """
     try:
-        run = probes.rehearsal.rehearse(bench)
+        run = rehearsal.rehearse(setup)
     except OutOfMemory:  # no training can be checked, so a skip would be too green
         return errored(_NO_ROOM)
     seen = run.gradients
@@ -55,7 +63,7 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
             raised=run.raised,
         )
     if raised := run.raised_in("start", "forward"):
-        return _raised(bench, raised, run)
+        return _raised(setup, raised, run)
     if not seen.losses:
         raise CannotJudge("The run ended before it computed a loss.")
     if not seen.loss_has_graph or (seen.backward_passes and not seen.reached):
@@ -65,8 +73,8 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
             else "The loss has no grad_fn"
         )
         seen_as = NO_GRAD_FN if run.raised else ""
-        if cut := partly(probes.cuts.cut_before, bench, frozenset(seen.trainable)):
-            return cut_finding(bench, effect, cut, {}, seen_as)
+        if cut := partly(graph_breaks.cut_before, setup, frozenset(seen.trainable)):
+            return cut_finding(setup, effect, cut, {}, seen_as)
         return failed(
             f"{effect}: the parameters that train take no part in it.",
             {"trainable": listed(seen.trainable, 3)},
@@ -74,7 +82,7 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
             seen_as=seen_as,
         )
     if not math.isfinite(seen.losses[0]):
-        return _not_finite(bench, seen.losses[0])
+        return _not_finite(setup, seen.losses[0])
     spoiled = [
         step for step, loss in zip(seen.steps, seen.losses, strict=True) if not math.isfinite(loss)
     ]
@@ -85,7 +93,7 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
         and not seen.not_finite
         and min(spoiled) <= (run.weights.spoiled_at or math.inf)
     ):
-        rows = probes.batches.row_count(run.updates[(spoiled[0] - 1) % len(run.updates)][0])
+        rows = batches.row_count(run.updates[(spoiled[0] - 1) % len(run.updates)][0])
         return failed(
             f"The loss is not finite at step {spoiled[0]}, on a batch of {counted(rows, 'row')},"
             " which the log would show as 0.0.",
@@ -94,15 +102,15 @@ def loss_has_grad_fn(bench: Bench) -> Finding:
                 " class"
             ),
         )
-    if raised := probes.trace.trace(bench).raised:  # other checks count on this one to report it
-        raise bench.gap(raised)
+    if raised := trace.trace(setup).raised:  # other checks count on this one to report it
+        raise setup.gap(raised)
     return passed(
         f"The first loss is {seen.losses[0]:.4g}, and its graph reaches the parameters.",
         loss=seen.losses[0],
     )
 
 
-def _raised(bench: Bench, raised: Raised, run: Rehearsal) -> Finding:
+def _raised(setup: Setup, raised: Raised, run: Rehearsal) -> Finding:
     before_first_step = run.phase == "start"
     headline = (
         f"train() raises {raised.kind} before its first step."
@@ -117,7 +125,7 @@ def _raised(bench: Bench, raised: Raised, run: Rehearsal) -> Finding:
     elif "did not return a loss" in raised.text:
         fix = "have forward return a loss when it is given labels, or override compute_loss"
     elif run.steps and run.updates:
-        rows = probes.batches.row_count(run.updates[run.steps % len(run.updates)][0])
+        rows = batches.row_count(run.updates[run.steps % len(run.updates)][0])
         if rows < run.row_count:
             headline = (
                 f"The forward pass raises {raised.kind} on the epoch's last batch, which has only"
@@ -127,16 +135,16 @@ def _raised(bench: Bench, raised: Raised, run: Rehearsal) -> Finding:
                 "squeeze one named dimension, and take the batch size from the input; or"
                 " dataloader_drop_last=True"
             )
-    elif mismatch := probes.labels.type_mismatch(bench):
+    elif mismatch := class_labels.type_mismatch(setup):
         headline, fix = mismatch
     return failed(headline, fix=fix, raised=raised)
 
 
-def _not_finite(bench: Bench, loss: float) -> Finding:
+def _not_finite(setup: Setup, loss: float) -> Finding:
     headline = (
         f"The first loss is {'NaN' if math.isnan(loss) else loss}, which the log would show as 0.0"
     )
-    blowup = partly(probes.cuts.blowup, bench)
+    blowup = partly(graph_breaks.blowup, setup)
     if blowup is None:
         return failed(headline + ".")
     if blowup.weights:
@@ -152,7 +160,7 @@ def _not_finite(bench: Bench, loss: float) -> Finding:
     evidence |= place(blowup.frames)
     is_half = any(
         "float16" in str(p.dtype) and "bfloat" not in str(p.dtype)
-        for p in bench.trainer.model.parameters()
+        for p in setup.training.model.parameters()
     )
     fix = "load the weights in float32 or bfloat16: float16 overflows" if is_half else ""
     return dataclasses.replace(failed(headline + ".", evidence, fix=fix), frames=blowup.frames)

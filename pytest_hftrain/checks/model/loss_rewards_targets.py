@@ -4,16 +4,20 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, place, unexamined, warned
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench, partly
+from pytest_hftrain.data import splits
+from pytest_hftrain.probes.model import objective
+from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.sampling import sequences
+from pytest_hftrain.setup.under_test import Setup, partly
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.objective import Objective
-    from pytest_hftrain.probes.rollouts import Rewards
+    from pytest_hftrain.probes.model.objective import Objective
+    from pytest_hftrain.rehearsal.watch_rollouts import Rewards
 
 _MISFED = {
     "softmax": (
@@ -56,7 +60,7 @@ _MISFED = {
 
 
 @check(needs=["loss_has_grad_fn"], explained_by=[*DATA, "gradients_reach_params"], core=True)
-def loss_rewards_targets(bench: Bench) -> Finding:
+def loss_rewards_targets(setup: Setup) -> Finding:
     """The loss starts near chance or better, is least at the right answer, and pairs rows rightly.
 
     The model's scores are replaced with perfect ones, and the real loss is taken against the right
@@ -65,16 +69,16 @@ def loss_rewards_targets(bench: Bench) -> Finding:
     targets do. A preference loss must start from a reference equal to the model, and rollouts need
     rewards that differ. A task that is not recognised is a warning.
     """
-    if (rewards := probes.rehearsal.rehearse(bench).rewards) is not None:
-        return _rollouts(bench, rewards)
-    found = partly(probes.objective.objective, bench) or probes.objective.Objective()
+    if (rewards := rehearsal.rehearse(setup).rewards) is not None:
+        return _rollouts(setup, rewards)
+    found = partly(objective.objective, setup) or objective.Objective()
     measured = {
         name: value
         for name, value in vars(found).items()
         if value is not None and name != "reference_noise"
     }
     if finding := worst(
-        [_misfed(bench), _direction(found), _reference(found), _start(bench, found)]
+        [_misfed(setup), _direction(found), _reference(found), _start(setup, found)]
     ):
         return dataclasses.replace(finding, measured=measured)
     if found.right is not None and found.wrong is not None and found.wrong > found.right:
@@ -85,12 +89,12 @@ def loss_rewards_targets(bench: Bench) -> Finding:
         )
     if found.alignment is not None and found.alignment > 0:
         return passed("The loss's gradient points towards the targets.", **measured)
-    task = probes.trace.task(bench)
+    task = trace.task(setup)
     if not task.is_known:
         return warned(
             "The task was not recognised, so the targets, and what the loss rewards, were not"
             " checked.",
-            {"batch": listed(probes.trace.trace(bench).batch_keys, 8)},
+            {"batch": listed(trace.trace(setup).batch_keys, 8)},
             fix=(
                 "if the model scores targets, call them `labels` and return the scores as `logits`;"
                 " for an objective of another kind, list this check under `accept`"
@@ -99,8 +103,8 @@ def loss_rewards_targets(bench: Bench) -> Finding:
     return unexamined(f"The loss was not seen to depend on known targets, in {task.name}.")
 
 
-def _misfed(bench: Bench) -> Finding | None:
-    if not (misfed := probes.trace.trace(bench).misfed):
+def _misfed(setup: Setup) -> Finding | None:
+    if not (misfed := trace.trace(setup).misfed):
         return None
     kind, frames = misfed
     headline, fix = _MISFED[kind]
@@ -164,8 +168,8 @@ def _reference(found: Objective) -> Finding | None:
     )
 
 
-def _start(bench: Bench, found: Objective) -> Finding | None:
-    task = probes.trace.task(bench)
+def _start(setup: Setup, found: Objective) -> Finding | None:
+    task = trace.task(setup)
     chance = task.chance_loss()
     if found.start is not None and chance and found.start > 3 * chance + 2:
         return warned(
@@ -174,9 +178,9 @@ def _start(bench: Bench, found: Objective) -> Finding | None:
             fix="initialize the new head with small weights, and look at any factor on the logits",
         )
     if task.measure == "explained variance":
-        rows = probes.sequences.sampled(bench, probes.splits.train_split(bench))
+        rows = sequences.sampled(setup, splits.train_split(setup))
         usual = sorted(abs(float(tokens.labels.flat[0])) for tokens in rows)[len(rows) // 2]
-        first = probes.rehearsal.rehearse(bench).gradients.losses[0]
+        first = rehearsal.rehearse(setup).gradients.losses[0]
         if usual > 1000 and first > 500:
             return warned(
                 f"The targets are about {usual:,.0f} and the model's outputs start near 0, too far"
@@ -186,7 +190,7 @@ def _start(bench: Bench, found: Objective) -> Finding | None:
     return None
 
 
-def _rollouts(bench: Bench, rewards: Rewards) -> Finding:
+def _rollouts(setup: Setup, rewards: Rewards) -> Finding:
     if not rewards.groups:
         return unexamined("The trainer's rewards could not be observed.")
     if rewards.tied < rewards.groups:
@@ -194,7 +198,7 @@ def _rollouts(bench: Bench, rewards: Rewards) -> Finding:
             f"Rewards differ within {rewards.groups - rewards.tied} of"
             f" {counted(rewards.groups, 'group')} of completions."
         )
-    if bench.sandbox.stand_ins.were_made or bench.sandbox.replacements.has_other_model:
+    if setup.sandbox.stand_ins.were_made or setup.sandbox.replacements.has_other_model:
         return unexamined(
             "Every completion got the same reward, but they were not written by the real model."
         )

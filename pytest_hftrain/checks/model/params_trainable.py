@@ -2,19 +2,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import NO_GRAD_FN
 from pytest_hftrain.core.finding import Finding, failed, passed
 from pytest_hftrain.core.words import counted
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.model import adapters
+from pytest_hftrain.setup.under_test import Setup
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.adapters import Adapter
+    from pytest_hftrain.probes.model.adapters import Adapter
 
 
 @check()
-def params_trainable(bench: Bench) -> Finding:
+def params_trainable(setup: Setup) -> Finding:
     """Something trains, and so does the active adapter.
 
     With nothing trainable the first step raises. With a frozen adapter under a trainable head it
@@ -22,19 +22,19 @@ def params_trainable(bench: Bench) -> Finding:
     `prepare_model_for_kbit_training` after `get_peft_model`, or a discarded wrapper. It also fails
     on a freeze that does nothing, such as `module.requires_grad = False`.
     """
-    sizes = {name: p.numel() for name, p in bench.trainer.model.named_parameters()}
-    names = probes.adapters.trainable_names(bench)
+    sizes = {name: p.numel() for name, p in setup.training.model.named_parameters()}
+    names = adapters.trainable_names(setup)
     trainable, total = sum(sizes.get(name, 0) for name in names), sum(sizes.values())
-    peft = probes.adapters.peft_facts(bench)
-    adapters = [adapter for adapter in peft.active if adapter.parameters]
+    peft = adapters.peft_facts(setup)
+    active = [adapter for adapter in peft.active if adapter.parameters]
     evidence = {"trainable": f"{trainable:,} of {counted(total, 'parameter')}"}
     if (
-        adapters
-        and not any(names.intersection(adapter.parameters) for adapter in adapters)
+        active
+        and not any(names.intersection(adapter.parameters) for adapter in active)
         and not peft.switched_off
     ):
-        headline, fix = _why_frozen(bench, adapters[0])
-    elif vain := probes.adapters.vain_freezes(bench):
+        headline, fix = _why_frozen(setup, active[0])
+    elif vain := adapters.ineffective_freezes(setup):
         headline = (
             f"{vain[0][0]} is not frozen and still trains: `.{vain[0][1]} = False` only sets an"
             " attribute that torch does not read there."
@@ -50,13 +50,13 @@ def params_trainable(bench: Bench) -> Finding:
     elif peft.wrapper_discarded:
         headline = "Nothing trains: the trainer has the frozen base model, not the PeftModel."
         fix = "model = get_peft_model(model, config), and give that to the trainer"
-    elif bench.sandbox.loads.wrapped:
+    elif setup.sandbox.loads.wrapped:
         headline = (
             "Nothing trains: PEFT froze the model, and its adapter has since been merged or"
             " unloaded."
         )
         fix = "call merge_and_unload() after training, or add a new adapter with get_peft_model"
-    elif bench.sandbox.loads.prepared_for_kbit:
+    elif setup.sandbox.loads.prepared_for_kbit:
         headline = (
             "Nothing trains: prepare_model_for_kbit_training froze the model, and no adapter was"
             " added."
@@ -78,7 +78,7 @@ def params_trainable(bench: Bench) -> Finding:
     )
 
 
-def _why_frozen(bench: Bench, adapter: Adapter) -> tuple[str, str]:
+def _why_frozen(setup: Setup, adapter: Adapter) -> tuple[str, str]:
     frozen = f"The adapter {adapter.name!r} has no trainable parameter"
     if getattr(adapter.config, "inference_mode", False):
         return (
@@ -88,7 +88,7 @@ def _why_frozen(bench: Bench, adapter: Adapter) -> tuple[str, str]:
                 " PeftModel.from_pretrained(..., is_trainable=True)"
             ),
         )
-    if bench.sandbox.loads.prepared_after_wrapping:
+    if setup.sandbox.loads.prepared_after_wrapping:
         return (
             f"{frozen}: prepare_model_for_kbit_training ran after get_peft_model, and froze it.",
             "call prepare_model_for_kbit_training first, then get_peft_model",

@@ -2,18 +2,22 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.core.finding import Finding, failed, passed, unexamined
 from pytest_hftrain.core.words import listed
-from pytest_hftrain.setup.bench import Bench, partly
+from pytest_hftrain.data import splits
+from pytest_hftrain.probes.batch import padding
+from pytest_hftrain.probes.model import independence
+from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.setup.under_test import Setup, partly
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.comparing import Effect
+    from pytest_hftrain.step.comparing import Effect
 
 
 @check(needs=["loss_has_grad_fn"], explained_by=DATA)
-def rows_independent(bench: Bench) -> Finding:
+def rows_independent(setup: Setup) -> Finding:
     """Padding, batch-mates, later tokens and packed neighbours do not change a row's scores.
 
     Each is changed in turn, with noise off. This finds pooling that ignores the mask, left padding
@@ -21,35 +25,35 @@ def rows_independent(bench: Bench) -> Finding:
     token that it predicts, and packed examples that read each other. Blocks of running text are one
     example.
     """
-    task, found = probes.trace.task(bench), probes.independence
-    if not probes.rehearsal.rehearse(bench).updates:
+    task = trace.task(setup)
+    if not rehearsal.rehearse(setup).updates:
         return unexamined("The trainer generates its own batches.")
-    rows = found.padded_rows(bench) if task.mask else None
+    rows = independence.padded_rows(setup) if task.mask else None
     effects = {
-        "batch-mates": partly(found.mate_effect, bench),
-        "later tokens": partly(found.future_effect, bench),
-        "packed neighbours": partly(found.neighbour_effect, bench),
+        "batch-mates": partly(independence.mate_effect, setup),
+        "later tokens": partly(independence.future_effect, setup),
+        "packed neighbours": partly(independence.neighbour_effect, setup),
         "padding": (
-            partly(found.padding_effect, bench, probes.splits.train_split(bench), rows, 0)
+            partly(independence.padding_effect, setup, splits.train_split(setup), rows, 0)
             if rows
             else None
         ),
     }
     for name, effect in effects.items():
         if effect and effect.is_real:
-            return _dependence(bench, name, effect, rows or ())
+            return _dependence(setup, name, effect, rows or ())
     if tried := [name for name, effect in effects.items() if effect]:
         return passed(f"A row's scores do not depend on: {listed(tried)}.")
     return unexamined(f"No scores of one row could be compared, in {task.name}.")
 
 
-def _dependence(bench: Bench, name: str, effect: Effect, rows: tuple[int, ...]) -> Finding:
+def _dependence(setup: Setup, name: str, effect: Effect, rows: tuple[int, ...]) -> Finding:
     evidence = {
         "effect": (
             f"its scores move by {effect.change:.3%}; rounding accounts for {effect.noise:.3%}"
         )
     }
-    is_own = probes.independence.has_own_code(bench)
+    is_own = independence.has_own_code(setup)
     if name == "batch-mates":
         return failed(
             "A row's scores depend on the other rows in its batch, even in evaluation mode.",
@@ -71,7 +75,7 @@ def _dependence(bench: Bench, name: str, effect: Effect, rows: tuple[int, ...]) 
             ),
         )
     if name == "packed neighbours":
-        if kernel := bench.sandbox.substitutes.configured.get("attn_implementation"):
+        if kernel := setup.sandbox.substitutes.configured.get("attn_implementation"):
             return unexamined(
                 f"Whether packed examples stay apart is up to {kernel}, which was replaced."
             )
@@ -84,7 +88,7 @@ def _dependence(bench: Bench, name: str, effect: Effect, rows: tuple[int, ...]) 
                 " attention that honours them, with use_cache=False; or pad and do not pack"
             ),
         )
-    traced = probes.trace.trace(bench)
+    traced = trace.trace(setup)
     cause, fix = (
         "the model does not apply the attention_mask throughout",
         "pass the mask to the encoder, and pool over the real tokens alone",
@@ -96,7 +100,7 @@ def _dependence(bench: Bench, name: str, effect: Effect, rows: tuple[int, ...]) 
             "pass it on: model(**inputs)",
             False,
         )
-    elif probes.padding.side(bench, rows) == "left" and traced.positions:
+    elif padding.side(setup, rows) == "left" and traced.positions:
         cause, mild = "padding on the left shifts its absolute positions", False
         fix = 'train with tokenizer.padding_side = "right", or pass position_ids made from the mask'
     return failed(

@@ -3,17 +3,17 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.core.finding import Finding, failed, passed, place, skipped
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.model import stray_tensors
+from pytest_hftrain.setup.under_test import Setup
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.placing import Stray
+    from pytest_hftrain.probes.model.stray_tensors import Stray
 
 
-@check(needs=["loss_has_grad_fn"], explained_by=["gradients_reach_params"])
-def tensors_follow_device(bench: Bench) -> Finding:
+@check(needs=["loss_has_grad_fn"], explained_by=["gradients_reach_params"], device="cpu")
+def tensors_follow_device(setup: Setup) -> Finding:
     """No tensor would be left behind on the CPU when the model is on a GPU.
 
     Two steps, a log and an evaluation run on the CPU while each tensor's device is followed. This
@@ -22,12 +22,12 @@ def tensors_follow_device(bench: Bench) -> Finding:
     which may move the tensor, it is a warning. So is a second model, such as a teacher: it is often
     moved by whoever calls the factory, and else raises at the very first step.
     """
-    arguments = bench.trainer.args
+    arguments = setup.training.arguments
     if arguments.device.type != "cpu":
         return skipped(f"The run is on {arguments.device} already, where such a tensor raises.")
     if arguments.use_cpu:
         return skipped("The setup asks for the CPU, with use_cpu=True.")
-    found = probes.placing.stray(bench)
+    found = stray_tensors.stray(setup)
     if found is None:
         return passed("Every tensor that meets the model would be on its device.")
     headline, fix, seen_as = _words(found)

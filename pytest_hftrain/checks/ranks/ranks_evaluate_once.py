@@ -1,7 +1,6 @@
 from __future__ import annotations
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.core.finding import (
     Finding,
     failed,
@@ -10,34 +9,41 @@ from pytest_hftrain.core.finding import (
     unexamined,
 )
 from pytest_hftrain.core.words import counted
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.ranks import rank_launch
+from pytest_hftrain.rehearsal import evaluation, rehearsal
+from pytest_hftrain.setup.under_test import Setup
 
 
-@check(needs=["ranks_finish_steps", "evaluation_runs"], asked_by="ranks")
-def ranks_evaluate_once(bench: Bench) -> Finding:
+@check(
+    needs=["ranks_finish_steps", "evaluation_runs"],
+    asked_by="ranks",
+    requires=[conditions.not_sharded],
+    reports=["evaluation on ranks"],
+)
+def ranks_evaluate_once(setup: Setup) -> Finding:
     """Under several processes, evaluation counts each row once.
 
     The last batches are filled up with repeats, which the Trainer takes out again. With an
     evaluation loader of your own it cannot, and the metrics count rows twice, or lose some.
     """
-    splits = probes.evaluation.evaluation_splits(bench)
+    splits = evaluation.evaluation_splits(setup)
     if not splits:
         return skipped("The trainer has no eval_dataset.")
-    first = probes.ranks.cause(probes.ranks.flight(bench))
-    if first and first.raised and probes.ranks.phase(first) == "evaluation":
+    first = rank_launch.cause(rank_launch.launch(setup))
+    if first and first.raised and rank_launch.phase(setup, first) == "evaluation":
         return failed(
             f"Under several processes, the evaluation raises {first.raised.kind} on rank"
             f" {first.rank}.",
             raised=first.raised,
         )
-    ranks = probes.ranks.facts(bench, "an evaluation")
+    ranks = rank_launch.facts(setup, "an evaluation")
     if not ranks[0].evaluated:
         return unexamined("The ranks evaluated no rows.")
     fix = (
         "prepare the evaluation loader with self.accelerator.prepare, and gather with"
         " gather_for_metrics"
     )
-    run = probes.rehearsal.rehearse(bench).evaluation
+    run = rehearsal.rehearse(setup).evaluation
     is_countable = run and all(call.gathered == call.rows for call in run.calls)
     counts = ranks[0].gathered if is_countable and not splits[0].drops_last else []
     for gathered, rows in counts:

@@ -3,8 +3,7 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.core import processes
 from pytest_hftrain.core.finding import (
     Finding,
@@ -13,18 +12,21 @@ from pytest_hftrain.core.finding import (
     passed,
 )
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.ranks import rank_launch
+from pytest_hftrain.setup.under_test import Setup
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.satellite import Flight, Report
+    from pytest_hftrain.setup.jobs import JobReport, JobResult
 
 
 @check(
     needs=["gradients_reach_params"],
     explained_by=["weights_update", "evaluation_runs", "checkpoint_saves"],
     asked_by="ranks",
+    requires=[conditions.not_sharded],
+    reports=["step on ranks"],
 )
-def ranks_finish_steps(bench: Bench) -> Finding:
+def ranks_finish_steps(setup: Setup) -> Finding:
     """Under several processes, every rank builds the trainer and completes its steps.
 
     The ranks get the variables that torchrun sets. They use NCCL where each has a GPU, and
@@ -32,10 +34,10 @@ def ranks_finish_steps(bench: Bench) -> Finding:
     and a save. A parameter that the loss never uses ends such a run at its second step. A deadlock
     is ended at the time limit, or after 45 idle seconds, and the finding says where each rank was.
     """
-    found = probes.ranks.flight(bench)
-    first = probes.ranks.cause(found)
-    if first and probes.ranks.phase(first) not in ("evaluation", "checkpoint"):
-        return _raised(bench, first)
+    found = rank_launch.launch(setup)
+    first = rank_launch.cause(found)
+    if first and rank_launch.phase(setup, first) not in ("evaluation", "checkpoint"):
+        return _raised(setup, first)
     if found.was_stopped and not first:
         return _stopped(found)
     if not first and not all(report.is_done for report in found.reports):
@@ -44,7 +46,7 @@ def ranks_finish_steps(bench: Bench) -> Finding:
     return passed(f"{len(found.reports)} ranks took {counted(steps, 'step')}.", steps=steps)
 
 
-def _died(found: Flight) -> Finding:
+def _died(found: JobResult) -> Finding:
     unfinished = [report for report in found.reports if not report.is_done]
     dead = min(unfinished, key=lambda report: report.status is None or bool(report.raised))
     status = dead.status or 0
@@ -58,11 +60,11 @@ def _died(found: Flight) -> Finding:
     )
 
 
-def _raised(bench: Bench, report: Report) -> Finding:
+def _raised(setup: Setup, report: JobReport) -> Finding:
     assert report.raised
     text, unused = report.raised.text, report.facts.unused if report.facts else []
     headline = (
-        f"Under {bench.settings.ranks} processes, rank {report.rank} raises {report.raised.kind}"
+        f"Under {setup.settings.ranks} processes, rank {report.rank} raises {report.raised.kind}"
         f" while {report.doing}."
     )
     evidence, fix = {}, ""
@@ -87,7 +89,7 @@ def _raised(bench: Bench, report: Report) -> Finding:
     return failed(headline, evidence, fix=fix, raised=report.raised)
 
 
-def _stopped(found: Flight) -> Finding:
+def _stopped(found: JobResult) -> Finding:
     evidence = {
         f"rank {report.rank}": ", ".join(
             [

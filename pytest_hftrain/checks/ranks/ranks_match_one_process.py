@@ -3,20 +3,22 @@ from __future__ import annotations
 import math
 import statistics
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import check, conditions
+from pytest_hftrain.compat import pytorch
 from pytest_hftrain.core.finding import Finding, failed, passed, unexamined, warned
 from pytest_hftrain.core.words import counted, listed, percent
-from pytest_hftrain.setup import internals
-from pytest_hftrain.setup.bench import Bench, partly
+from pytest_hftrain.probes.ranks import rank_launch
+from pytest_hftrain.probes.training import accumulation
+from pytest_hftrain.setup.under_test import Setup, partly
 
 
 @check(
     needs=["replicas_stay_equal"],
     explained_by=["loss_rewards_targets", "rows_independent"],
     asked_by="ranks",
+    requires=[conditions.not_sharded],
 )
-def ranks_match_one_process(bench: Bench) -> Finding:
+def ranks_match_one_process(setup: Setup) -> Finding:
     """The ranks' gradient equals one process's on the same rows.
 
     That may be the mean of the ranks' batches, or their union in one batch. A loss that is scaled
@@ -25,9 +27,9 @@ def ranks_match_one_process(bench: Bench) -> Finding:
     a loss that equals one process's, while each rank takes the others' rows as constants. It fails
     where a weight gets no gradient at all.
     """
-    ranks = probes.ranks.facts(bench, "a gradient")
+    ranks = rank_launch.facts(setup, "a gradient")
     gradient = ranks[0].gradient
-    alone = probes.ranks.reference(bench)
+    alone = rank_launch.reference(setup)
     ways = [
         way
         for way in alone.gradients
@@ -35,14 +37,14 @@ def ranks_match_one_process(bench: Bench) -> Finding:
     ]
     if gradient is None or not ways or not math.isfinite(gradient.norm()):
         return unexamined("The same rows could not be given to the ranks and to one process.")
-    gather = f"gather with {internals.gather_with_gradients()}, which keeps gradients"
+    gather = f"gather with {pytorch.gather_with_gradients()}, which keeps gradients"
     tolerance = max(alone.rounding, 0.02)
     apart = min(float((gradient - way).norm() / way.norm()) for way in ways)
     if apart <= tolerance:
         return passed(f"The gradient is within {apart:.2%} of one process's.", apart=apart)
     if cut_off := alone.cut_off(gradient):
         return failed(
-            f"Under {bench.settings.ranks} processes {counted(len(cut_off), 'parameter')} would get"
+            f"Under {setup.settings.ranks} processes {counted(len(cut_off), 'parameter')} would get"
             " no gradient and never train, though they get one in a single process.",
             {"no gradient": listed(cut_off)},
             fix=f"torch.distributed.all_gather returns tensors without gradients: {gather}",
@@ -54,17 +56,17 @@ def ranks_match_one_process(bench: Bench) -> Finding:
             if 0.8 < factor < 1.25:  # tokens are counted before their shift in some releases
                 return passed(f"The gradient is {factor:.2f} times one process's.", apart=apart)
             return failed(
-                f"Under {bench.settings.ranks} processes the gradient is {factor:.2g} times that of"
+                f"Under {setup.settings.ranks} processes the gradient is {factor:.2g} times that of"
                 " one process on the same rows.",
                 fix=(
                     "DistributedDataParallel averages over the ranks: return each rank's own mean,"
                     f" and {gather}"
                 ),
-                mild=bool(partly(probes.accumulation.ignores_scale, bench)),
+                mild=bool(partly(accumulation.ignores_scale, setup)),
                 factor=factor,
             )
     headline = (
-        f"Under {bench.settings.ranks} processes the gradient is {percent(apart)} off that of one"
+        f"Under {setup.settings.ranks} processes the gradient is {percent(apart)} off that of one"
         " process on the same rows"
     )
     loss = statistics.fmean(rank.loss for rank in ranks)

@@ -3,8 +3,7 @@ from __future__ import annotations
 from collections import Counter
 from pathlib import PurePath
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.core.finding import (
     Finding,
     failed,
@@ -13,26 +12,32 @@ from pytest_hftrain.core.finding import (
     unexamined,
 )
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.ranks import rank_launch
+from pytest_hftrain.setup.under_test import Setup
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 
-@check(needs=["ranks_finish_steps", "checkpoint_saves"], asked_by="ranks")
-def ranks_save_once(bench: Bench) -> Finding:
+@check(
+    needs=["ranks_finish_steps", "checkpoint_saves"],
+    asked_by="ranks",
+    requires=[conditions.not_sharded],
+    reports=["checkpoint on ranks"],
+)
+def ranks_save_once(setup: Setup) -> Finding:
     """Under several processes, each file of a checkpoint is written by one rank.
 
     A `_save` or a callback of your own runs on every rank. Their writes to one file interleave, and
     now and then leave it corrupt.
     """
-    first = probes.ranks.cause(probes.ranks.flight(bench))
-    if first and first.raised and probes.ranks.phase(first) == "checkpoint":
+    first = rank_launch.cause(rank_launch.launch(setup))
+    if first and first.raised and rank_launch.phase(setup, first) == "checkpoint":
         return failed(
             f"Under several processes, saving raises {first.raised.kind} on rank {first.rank}.",
             fix="write, move and delete files only if args.should_save",
             raised=first.raised,
         )
-    ranks = probes.ranks.facts(bench, "a save")
+    ranks = rank_launch.facts(setup, "a save")
     if not ranks[0].saved:
         return skipped("The run saves no checkpoint.")
     writers = Counter(

@@ -2,8 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.core.finding import (
     Finding,
     Raised,
@@ -12,22 +11,29 @@ from pytest_hftrain.core.finding import (
     unexamined,
 )
 from pytest_hftrain.core.words import counted, percent
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.data import splits
+from pytest_hftrain.probes.ranks import rank_launch
+from pytest_hftrain.setup.under_test import Setup
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.epoch import Epoch
+    from pytest_hftrain.probes.ranks.epoch_rows import Epoch
 
 
-@check(needs=["ranks_finish_steps"], explained_by=["loader_mixes_rows"], asked_by="ranks")
-def ranks_split_rows(bench: Bench) -> Finding:
+@check(
+    needs=["ranks_finish_steps"],
+    explained_by=["loader_mixes_rows"],
+    asked_by="ranks",
+    requires=[conditions.not_sharded],
+)
+def ranks_split_rows(setup: Setup) -> Finding:
     """An epoch gives each row to one rank, and each rank as many batches.
 
     A loader of your own is not sharded, so every rank trains on every row. Data that you shard
     yourself is sharded again, and half of it is never seen. An unseeded shuffle differs between the
     ranks, which then overlap. The few repeats that fill up the last batch are sound.
     """
-    epochs = [facts.epoch for facts in probes.ranks.facts(bench, "an epoch") if facts.epoch]
-    alone = probes.ranks.own_epoch(bench)
+    epochs = [facts.epoch for facts in rank_launch.facts(setup, "an epoch") if facts.epoch]
+    alone = rank_launch.own_epoch(setup)
     if isinstance(alone, Raised):
         return unexamined(
             f"One process's loader raises {alone.kind}, so there is nothing to compare with."
@@ -38,7 +44,7 @@ def ranks_split_rows(bench: Bench) -> Finding:
         f"rank {n}": f"{counted(e.rows, 'row')} in {e.batches:,} batches"
         for n, e in enumerate(epochs)
     }
-    slack = len(epochs) * probes.splits.train_split(bench).batch_size
+    slack = len(epochs) * splits.train_split(setup).batch_size
     is_whole = alone.is_whole and all(epoch.is_whole for epoch in epochs)
     if len(set(epochs[0].keys)) > 1 and all(epoch.keys == epochs[0].keys for epoch in epochs):
         return failed(

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.core.finding import (
     Finding,
     failed,
@@ -9,23 +8,23 @@ from pytest_hftrain.core.finding import (
     skipped,
 )
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.ranks import rank_launch
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import updates
 
 
-@check(needs=["ranks_finish_steps"], asked_by="ranks")
-def replicas_stay_equal(bench: Bench) -> Finding:
+@check(needs=["ranks_finish_steps"], asked_by="ranks", requires=[conditions.not_sharded])
+def replicas_stay_equal(setup: Setup) -> Finding:
     """After the steps, every rank has the same weights.
 
     A loss that calls `self.model` in place of the wrapper that it is given never averages its
     gradients. Each rank then trains a model of its own on its share of the data, only the first is
     saved, and nothing raises.
     """
-    first, *others = probes.ranks.facts(bench, "their last step")
+    first, *others = rank_launch.facts(setup, "their last step")
     if first.is_sharded:
         return skipped("The weights are sharded, so no rank has a replica.")
-    apart = [
-        name for other in others for name in probes.updates.differing(first.weights, other.weights)
-    ]
+    apart = [name for other in others for name in updates.differing(first.weights, other.weights)]
     if not apart:
         return passed(
             f"All {counted(len(first.weights), 'trained tensor')} are equal on every rank."

@@ -13,11 +13,11 @@ from pytest_hftrain.core.finding import (
     skipped,
 )
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.setup.under_test import Setup
 
 
 @check()
-def settings_consumed(bench: Bench) -> Finding:
+def settings_consumed(setup: Setup) -> Finding:
     """No key of a recipe or command line is dropped without a word.
 
     TRL's scripts ignore a key that they do not know, so `max_seq_length` or a misspelt
@@ -25,17 +25,17 @@ def settings_consumed(bench: Bench) -> Finding:
     program's own code names it, or its value has reached the training arguments. In a file that no
     parser reads, a key that resembles no known one is a warning.
     """
-    keys = bench.sandbox.keys
+    keys = setup.sandbox.keys
     if not keys.offered:
         return skipped("The setup was given no recipe, and no options on a command line.")
-    arguments = vars(bench.trainer.args)
+    arguments = vars(setup.training.arguments)
     read = keys.declared | keys.taken | keys.named_in_the_program()
     dropped = {
         name: key
         for name, key in keys.offered.items()
         if name.replace("-", "_") not in read
         and not name.startswith("_")
-        and not _has_arrived(bench, name, key.value)
+        and not _has_arrived(setup, name, key.value)
     }
     if not dropped:
         return passed(f"Each of {counted(len(keys.offered), 'key')} is read.")
@@ -56,11 +56,11 @@ def settings_consumed(bench: Bench) -> Finding:
     return dataclasses.replace(finding, frames=tuple(places)[:1])
 
 
-def _has_arrived(bench: Bench, name: str, value: Any) -> bool:
+def _has_arrived(setup: Setup, name: str, value: Any) -> bool:
     """Programs pass whole tables on with `**`, and never spell their keys."""
-    trainer, replaced = bench.trainer, bench.sandbox.substitutes.configured
-    adapters = getattr(trainer.model, "peft_config", {}).values()
-    for owner in (trainer.args, getattr(trainer.model, "config", None), *adapters):
+    training, replaced = setup.training, setup.sandbox.substitutes.configured
+    adapters = getattr(training.model, "peft_config", {}).values()
+    for owner in (training.arguments, getattr(training.model, "config", None), *adapters):
         if hasattr(owner, name):
             held = getattr(owner, name)
             is_number = type(held) in (int, float) and str(value).lstrip("-")[:1].isdigit()

@@ -5,18 +5,18 @@ import inspect
 import re
 import sys
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.setup.successors import advice, renamed, replacement
 from pytest_hftrain.core.command import is_command
 from pytest_hftrain.core.environment import library_versions
 from pytest_hftrain.core.finding import Finding, Outcome, Quote, Raised, errored, failed, passed
 from pytest_hftrain.core.words import listed, nearest
-from pytest_hftrain.setup.bench import USER_ERRORS, Bench
-from pytest_hftrain.setup.mapping import bad_row
-from pytest_hftrain.setup.obstacles import causes
-from pytest_hftrain.setup.program import NeverTrained
-from pytest_hftrain.setup.target import TargetError
+from pytest_hftrain.probes.setup import identity
+from pytest_hftrain.sandbox.obstacles import causes
+from pytest_hftrain.sandbox.recorders.map_errors import bad_row
+from pytest_hftrain.setup.under_test import USER_ERRORS, Setup
+from pytest_hftrain.target.factory import TargetError
+from pytest_hftrain.target.script import NeverTrained
 
 _REFUSALS = ("RepositoryNotFoundError", "GatedRepoError", "RevisionNotFoundError")
 _OUTAGES = ("LocalEntryNotFoundError", "OfflineModeIsEnabled", "HfHubHTTPError")
@@ -24,7 +24,7 @@ _FETCHING = {"cached_file", "cached_files", "hf_hub_download", "snapshot_downloa
 
 
 @check(needs=())
-def trainer_builds(bench: Bench) -> Finding:
+def trainer_builds(setup: Setup) -> Finding:
     """The target gives a Trainer.
 
     Fails on a wrong module or function, a factory that needs arguments or returns something else, a
@@ -35,28 +35,28 @@ def trainer_builds(bench: Bench) -> Finding:
     the setup.
     """
     try:
-        trainer = bench.trainer
+        training = setup.training
     except TargetError as error:
         return failed(error.headline, fix=error.fix)
     except NeverTrained as ending:
-        return _never_trained(bench, ending)
+        return _never_trained(setup, ending)
     except USER_ERRORS as error:
-        return _rejected(bench, error) or _diagnose(error, bench.blamed(error))
-    built = f"Built a {type(trainer).__name__} for a {type(trainer.model).__name__}."
-    identity = probes.identity.describe(bench)
-    if swallowed := _notable(bench.sandbox.swallowed):
+        return _rejected(setup, error) or _diagnose(error, setup.blamed(error))
+    built = f"Built a {type(training.source).__name__} for a {type(training.model).__name__}."
+    described = identity.describe(setup)
+    if swallowed := _notable(setup.sandbox.swallowed):
         if swallowed[0].obstacle:
             return dataclasses.replace(
-                errored(swallowed[0].obstacle, swallowed[0]), measured=identity
+                errored(swallowed[0].obstacle, swallowed[0]), measured=described
             )
         return failed(
             f"The program catches a {swallowed[0].kind} on its way to train(), and goes on.",
             fix="mend its cause, or catch only the error that you expect there",
             raised=swallowed[0],
             mild=True,
-            **identity,
+            **described,
         )
-    return passed(built, **identity)
+    return passed(built, **described)
 
 
 def _notable(swallowed: list[Raised]) -> list[Raised]:
@@ -64,8 +64,8 @@ def _notable(swallowed: list[Raised]) -> list[Raised]:
     return [one for one in swallowed if one.kind not in ("ImportError", "ModuleNotFoundError")]
 
 
-def _never_trained(bench: Bench, ending: NeverTrained) -> Finding:
-    if swallowed := _notable(bench.sandbox.swallowed) or bench.sandbox.swallowed[-1:]:
+def _never_trained(setup: Setup, ending: NeverTrained) -> Finding:
+    if swallowed := _notable(setup.sandbox.swallowed) or setup.sandbox.swallowed[-1:]:
         first, *later = swallowed  # the later ones mostly follow from it
         if first.obstacle:
             return errored(first.obstacle, first)
@@ -89,10 +89,10 @@ def _never_trained(bench: Bench, ending: NeverTrained) -> Finding:
     )
 
 
-def _rejected(bench: Bench, error: BaseException) -> Finding | None:
-    keys, raised = bench.sandbox.keys, bench.sandbox.raised(error)
+def _rejected(setup: Setup, error: BaseException) -> Finding | None:
+    keys, raised = setup.sandbox.keys, setup.sandbox.raised(error)
     is_exit = isinstance(error, SystemExit)
-    if not is_command(bench.settings.target):
+    if not is_command(setup.settings.target):
         return None
     if not (is_exit and keys.rejection) and not re.search(
         "not used by the HfArg|Unknown arguments from", raised.text

@@ -2,28 +2,29 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.setup import weight_origin
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.provenance import Provenance
+    from pytest_hftrain.probes.setup.weight_origin import Provenance
 
 _FINE_TUNING_RATE = 1e-4
 
 
 @check()
-def weights_loaded(bench: Bench) -> Finding:
+def weights_loaded(setup: Setup) -> Finding:
     """A backbone that is meant to be pretrained has its checkpoint's weights.
 
     Names that do not match load nothing and raise nothing, with `from_pretrained` as with
     `load_state_dict(strict=False)`. Weights can also be initialized again after loading, or never
     be loaded because the model was made from the checkpoint's config. New heads are sound.
     """
-    found, states = probes.provenance.provenance(bench), probes.provenance.state_loads(bench)
+    found, states = weight_origin.provenance(setup), weight_origin.state_loads(setup)
     for state in states:
         if state.missing and len(state.unused) > state.given / 2:
             return failed(
@@ -41,7 +42,7 @@ def weights_loaded(bench: Bench) -> Finding:
         new = [name for one in found for name in one.missing]
         # A state dict that was loaded afterwards is the user's own choice of weights.
         findings = [] if states else [_judge(one) for one in found]
-        if bench.sandbox.stand_ins.were_made:
+        if setup.sandbox.stand_ins.were_made:
             return worst(findings) or unexamined(
                 "It needs the real weights: run without --hftrain-shrink."
             )
@@ -49,7 +50,7 @@ def weights_loaded(bench: Bench) -> Finding:
             f"{counted(loaded, 'tensor')} came from {listed(one.source for one in found)}.",
             {"new": listed(new)} if new else {},
         )
-    return _from_config(bench) or skipped("The model was not loaded with from_pretrained.")
+    return _from_config(setup) or skipped("The model was not loaded with from_pretrained.")
 
 
 def _judge(found: Provenance) -> Finding | None:
@@ -106,22 +107,22 @@ def _judge(found: Provenance) -> Finding | None:
     return None
 
 
-def _from_config(bench: Bench) -> Finding | None:
+def _from_config(setup: Setup) -> Finding | None:
     """Pre-training starts from a config too, but neither freezes it nor tunes it so gently."""
-    if not (source := probes.provenance.config_without_weights(bench)):
+    if not (source := weight_origin.config_without_weights(setup)):
         return None
-    is_frozen = probes.provenance.frozen_share(bench) > 0.5
+    is_frozen = weight_origin.frozen_share(setup) > 0.5
     is_tuned = (
-        bench.trainer.args.learning_rate <= _FINE_TUNING_RATE
-        and bool(probes.trace.task(bench).targets)
-        and not probes.trace.task(bench).predicts_tokens
+        setup.training.arguments.learning_rate <= _FINE_TUNING_RATE
+        and bool(trace.task(setup).targets)
+        and not trace.task(setup).predicts_tokens
     )
     if not is_frozen and not is_tuned:
         return None
     use = (
         "most of them are frozen"
         if is_frozen
-        else f"they are trained at a fine-tuning rate of {bench.trainer.args.learning_rate:g}"
+        else f"they are trained at a fine-tuning rate of {setup.training.arguments.learning_rate:g}"
     )
     return failed(
         f"The model was made from the config of {source} without its pretrained weights. They are"

@@ -1,30 +1,31 @@
 from __future__ import annotations
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined, warned
 from pytest_hftrain.core.words import percent
-from pytest_hftrain.setup.bench import Bench, partly
+from pytest_hftrain.probes.training import accumulation
+from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.setup.under_test import Setup, partly
 
 
 @check(
     needs=["gradients_reach_params"],
     explained_by=[*DATA, "loss_rewards_targets", "rows_independent"],
 )
-def accumulation_equivalent(bench: Bench) -> Finding:
+def accumulation_equivalent(setup: Setup) -> Finding:
     """Accumulated and whole batches give the same gradient, and so does activation checkpointing.
 
     The Trainer divides the loss by the accumulation steps unless it believes that the model has
     done so. Where it is wrong, the gradient is off by that factor. Under Adam this changes only the
     clipping and the logged loss, and is a warning; under SGD it multiplies the learning rate.
     """
-    run = probes.rehearsal.rehearse(bench)
+    run = rehearsal.rehearse(setup)
     if not run.updates:
         return unexamined("The trainer generates its own batches.")
-    steps = bench.trainer.args.gradient_accumulation_steps
-    scale = partly(probes.accumulation.scale, bench) if steps > 1 else None
-    recomputed = partly(probes.accumulation.checkpointing, bench)
+    steps = setup.training.arguments.gradient_accumulation_steps
+    scale = partly(accumulation.scale, setup) if steps > 1 else None
+    recomputed = partly(accumulation.checkpointing, setup)
     findings = []
     if recomputed and recomputed.is_real:
         findings.append(
@@ -38,8 +39,8 @@ def accumulation_equivalent(bench: Bench) -> Finding:
             )
         )
     if scale is not None and not 0.7 < scale < 1.5:
-        findings.append(_scaled(bench, steps, scale, run.weights.optimizer))
-    elif scale and (unequal := partly(probes.accumulation.weighting, bench)) and unequal.is_real:
+        findings.append(_scaled(setup, steps, scale, run.weights.optimizer))
+    elif scale and (unequal := partly(accumulation.weighting, setup)) and unequal.is_real:
         findings.append(
             warned(
                 "Under gradient accumulation each micro-batch counts alike, however many tokens it"
@@ -56,14 +57,13 @@ def accumulation_equivalent(bench: Bench) -> Finding:
     )
 
 
-def _scaled(bench: Bench, steps: int, ratio: float, optimizer: str) -> Finding:
-    trainer = bench.trainer
+def _scaled(setup: Setup, steps: int, ratio: float, optimizer: str) -> Finding:
     if ratio < 1:
         cause, fix = (
             "too small: the loss is divided by them twice",
             "do not divide by gradient_accumulation_steps yourself; the Trainer does",
         )
-    elif getattr(trainer, "compute_loss_func", None):
+    elif setup.training.loss_function:
         cause, fix = (
             "too large: compute_loss_func ignores num_items_in_batch",
             "sum the loss and divide by num_items_in_batch",
@@ -85,6 +85,6 @@ def _scaled(bench: Bench, steps: int, ratio: float, optimizer: str) -> Finding:
             "optimizer": optimizer,
         },
         fix=fix,
-        mild=bool(partly(probes.accumulation.ignores_scale, bench)),
+        mild=bool(partly(accumulation.ignores_scale, setup)),
         ratio=ratio,
     )

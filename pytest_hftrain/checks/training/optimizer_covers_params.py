@@ -1,21 +1,22 @@
 from __future__ import annotations
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import check
 from pytest_hftrain.core.finding import Finding, failed, passed
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.model import adapters
+from pytest_hftrain.rehearsal import rehearsal, schedule
+from pytest_hftrain.setup.under_test import Setup
 
 
 @check(needs=["loss_has_grad_fn"], explained_by=["gradients_reach_params"])
-def optimizer_covers_params(bench: Bench) -> Finding:
+def optimizer_covers_params(setup: Setup) -> Finding:
     """The optimizer holds everything that trains, also after callbacks have acted.
 
     One that was made before the model was loaded again, wrapped or resized steps tensors that are
     no longer in it. Layers that a callback unfreezes later are not in the Trainer's optimizer
     either, so the callbacks are played through the planned steps and epochs.
     """
-    run = probes.rehearsal.rehearse(bench)
+    run = rehearsal.rehearse(setup)
     if not run.steps:
         run.require_reached("its first update")
     seen = run.weights
@@ -33,7 +34,7 @@ def optimizer_covers_params(bench: Bench) -> Finding:
             fix="make the optimizer last, from the model that the trainer gets",
         )
     if left_out:
-        is_probe = not seen.foreign and seen.held <= probes.adapters.new_weights(bench)
+        is_probe = not seen.foreign and seen.held <= adapters.new_weights(setup)
         return failed(
             f"{counted(len(left_out), 'parameter')} get gradients and are not in the optimizer, so"
             " they never change.",
@@ -49,12 +50,12 @@ def optimizer_covers_params(bench: Bench) -> Finding:
             ),
             mild=is_probe,
         )
-    if thaw := probes.schedule.late_thaw(bench):
+    if late := schedule.late_unfreezing(setup):
         return failed(
-            f"At step {thaw.step:,} a callback unfreezes"
-            f" {counted(len(thaw.parameters), 'parameter')} that are not in the optimizer, which"
+            f"At step {late.step:,} a callback unfreezes"
+            f" {counted(len(late.parameters), 'parameter')} that are not in the optimizer, which"
             " was made while they were frozen. They never change.",
-            {"callbacks": thaw.callback, "unfrozen": listed(thaw.parameters, 3)},
+            {"callbacks": late.callback, "unfrozen": listed(late.parameters, 3)},
             fix=(
                 "have the callback call optimizer.add_param_group, or give the optimizer every"
                 " parameter from the start"

@@ -2,14 +2,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.core.finding import Finding, failed, passed, unexamined
 from pytest_hftrain.core.words import counted, percent
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.probes.training import overfit
+from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.overfit import Attempt
+    from pytest_hftrain.probes.training.overfit import Attempt
 
 
 @check(
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     ],
     core=True,
 )
-def overfits_one_batch(bench: Bench) -> Finding:
+def overfits_one_batch(setup: Setup) -> Finding:
     """One batch is learned to high accuracy: 95%, or `overfit_accuracy`.
 
     A model that cannot memorize a few rows is not wired to its targets. The batch goes through the
@@ -32,8 +33,8 @@ def overfits_one_batch(bench: Bench) -> Finding:
     test is repeated with every weight unfrozen, with fewer rows, and for longer; the result says
     so.
     """
-    task = probes.trace.task(bench)
-    attempts = probes.overfit.attempts(bench)
+    task = trace.task(setup)
+    attempts = overfit.attempts(setup)
     first, last = attempts[0], attempts[-1]
     if last.raised:
         return unexamined(
@@ -69,7 +70,7 @@ def overfits_one_batch(bench: Bench) -> Finding:
             evidence,
             **measured,
         )
-    goal = f"{percent(bench.settings.overfit_accuracy)} {task.measure}"
+    goal = f"{percent(setup.settings.overfit_accuracy)} {task.measure}"
     falls = max(attempt.drop for attempt in attempts) > 0.05
     if first.accuracy is None and falls:
         return unexamined(

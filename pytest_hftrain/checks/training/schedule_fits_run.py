@@ -4,14 +4,14 @@ import dataclasses
 import itertools
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
-from pytest_hftrain.checks import check
+from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.core.finding import Finding, failed, passed, unexamined
 from pytest_hftrain.core.words import counted, percent
-from pytest_hftrain.setup.bench import Bench
+from pytest_hftrain.rehearsal import rehearsal, schedule
+from pytest_hftrain.setup.under_test import Setup
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.schedule import Schedule
+    from pytest_hftrain.rehearsal.schedule import Schedule
 
 _DEAD = 0.005
 """A rate below this share of the peak changes nothing any more."""
@@ -19,26 +19,30 @@ _POINTS = 60
 _LENGTHS = ("num_training_steps", "T_max", "total_steps")
 
 
-@check(needs=["loss_has_grad_fn"], explained_by=["optimizer_covers_params"])
-def schedule_fits_run(bench: Bench) -> Finding:
+@check(
+    needs=["loss_has_grad_fn"],
+    explained_by=["optimizer_covers_params"],
+    requires=[conditions.own_schedule, conditions.real_run_length],
+)
+def schedule_fits_run(setup: Setup) -> Finding:
     """Over the planned run the learning rate reaches its peak, and does not die early.
 
     The real scheduler is played through every planned step. A warm-up that outlasts the run leaves
     the model barely trained, and a schedule that is sized for one epoch, or counted in epochs,
     wastes the others.
     """
-    found = probes.schedule.schedule(bench)
-    finding, points = _judge(bench, found), list(zip(found.steps, found.rates, strict=False))
+    found = schedule.schedule(setup)
+    finding, points = _judge(setup, found), list(zip(found.steps, found.rates, strict=False))
     drawn = dict.fromkeys(points[:: len(points) // _POINTS + 1] + points[-1:])
     return dataclasses.replace(finding, measured={**finding.measured, "rates": list(drawn)})
 
 
-def _judge(bench: Bench, found: Schedule) -> Finding:
+def _judge(setup: Setup, found: Schedule) -> Finding:
     sizing = (
         f"make it for the run's {found.planned:,} optimizer steps; the Trainer steps it after each,"
         " not after each epoch"
     )
-    processes, replicas = bench.sandbox.processes, bench.sandbox.gpus.replicas
+    processes, replicas = setup.sandbox.processes, setup.sandbox.gpus.replicas
     evidence = {
         "run": counted(found.planned, "step")
         + f", on {processes} processes" * (processes > 1)
@@ -60,7 +64,7 @@ def _judge(bench: Bench, found: Schedule) -> Finding:
             raised=found.raised,
         )
     if found.raised:
-        raise bench.gap(found.raised)
+        raise setup.gap(found.raised)
     if found.follows_a_metric or not found.rates:
         return unexamined(
             "The rate follows a metric, or the optimizer chooses it, so it cannot be foreseen."
@@ -77,7 +81,7 @@ def _judge(bench: Bench, found: Schedule) -> Finding:
             f"Only the first {found.steps[-1]:,} of {found.planned:,} steps could be played in"
             " time."
         )
-    run = probes.rehearsal.rehearse(bench)
+    run = rehearsal.rehearse(setup)
     if (run.weights.scheduler_steps or 0) >= 2 * run.steps > 0:
         return failed(
             "The scheduler is stepped twice for each optimizer step, so it ends half-way through"

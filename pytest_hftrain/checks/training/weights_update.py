@@ -4,23 +4,26 @@ import math
 import statistics
 from typing import TYPE_CHECKING
 
-from pytest_hftrain import probes
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, unexamined, warned
 from pytest_hftrain.core.words import counted, listed, percent
-from pytest_hftrain.setup.bench import Bench, partly
+from pytest_hftrain.probes.training import divergence
+from pytest_hftrain.rehearsal import rehearsal, schedule
+from pytest_hftrain.setup.under_test import Setup, partly
+from pytest_hftrain.step import trace
 
 if TYPE_CHECKING:
-    from pytest_hftrain.probes.updates import WeightFacts
+    from pytest_hftrain.step.updates import WeightFacts
 
 
 @check(
     needs=["gradients_reach_params"],
     explained_by=[*DATA, "optimizer_covers_params", "schedule_fits_run", "loss_rewards_targets"],
+    reports=["update"],
     core=True,
 )
-def weights_update(bench: Bench) -> Finding:
+def weights_update(setup: Setup) -> Finding:
     """Updates are finite, survive rounding, and spare frozen weights.
 
     One step of the real optimizer is taken at the schedule's peak rate. In 16-bit weights most of a
@@ -28,7 +31,7 @@ def weights_update(bench: Bench) -> Finding:
     that rate make the loss diverge. Whatever the optimizer, a callback or the log raises is
     reported here.
     """
-    run = probes.rehearsal.rehearse(bench)
+    run = rehearsal.rehearse(setup)
     seen = run.weights
     if raised := run.raised_in("update"):
         hook = next(
@@ -40,7 +43,7 @@ def weights_update(bench: Bench) -> Finding:
             f"{where} raises {raised.kind}, after {counted(run.steps, 'step')}.", raised=raised
         )
     if seen.not_finite:
-        kinds = {name: str(p.dtype) for name, p in bench.trainer.model.named_parameters()}
+        kinds = {name: str(p.dtype) for name, p in setup.training.model.named_parameters()}
         is_half = kinds.get(seen.not_finite[0]) == "torch.float16"
         return failed(
             "A step of the optimizer makes weights NaN or infinite"
@@ -67,7 +70,7 @@ def weights_update(bench: Bench) -> Finding:
     share = sum(seen.moved[name] * seen.sizes[name] for name in seen.moved) / sum(
         seen.sizes.values()
     )
-    return worst([_stuck(seen), _diverges(bench)]) or passed(
+    return worst([_stuck(seen), _diverges(setup)]) or passed(
         f"A step changes {percent(share)} of the entries that have a gradient.", changed=share
     )
 
@@ -111,16 +114,16 @@ def _stuck(seen: WeightFacts) -> Finding | None:
     return None
 
 
-def _diverges(bench: Bench) -> Finding | None:
-    is_real = not bench.sandbox.stand_ins.were_made
-    losses = partly(probes.divergence.losses_at_peak, bench) if is_real else None
+def _diverges(setup: Setup) -> Finding | None:
+    is_real = not setup.sandbox.stand_ins.were_made
+    losses = partly(divergence.losses_at_peak, setup) if is_real else None
     if not losses or len(losses) < 2:
         return None
     late = statistics.median(losses[len(losses) // 2 :]) if math.isfinite(losses[-1]) else math.inf
-    if late <= 1.5 * max(abs(losses[0]), probes.trace.task(bench).chance_loss() or 0):
+    if late <= 1.5 * max(abs(losses[0]), trace.task(setup).chance_loss() or 0):
         return None
     return warned(
-        f"The loss diverges at the peak learning rate of {max(probes.schedule.peaks(bench)):g}.",
+        f"The loss diverges at the peak learning rate of {max(schedule.peaks(setup)):g}.",
         {"one batch, step by step": listed((f"{loss:.3g}" for loss in losses), 8)},
         fix=(
             "lower learning_rate; 1e-5 to 1e-4 is usual for tuning all weights, and up to 1e-3 for"

@@ -1,0 +1,40 @@
+"""What a check can require of a setup. Each returns why it is not met, or nothing."""
+
+from __future__ import annotations
+
+from pytest_hftrain.setup.under_test import Setup
+
+
+def not_sharded(setup: Setup) -> str:
+    sharding = setup.sandbox.substitutes.sharding
+    return f"{sharding} decides this, and it is left out here." if sharding else ""
+
+
+def own_schedule(setup: Setup) -> str:
+    return not_sharded(setup) if setup.sandbox.substitutes.sharding_sets_schedule else ""
+
+
+def not_shrunk(setup: Setup) -> str:
+    is_shrunk = setup.sandbox.stand_ins.were_made
+    return "It needs the real model: run without --hftrain-shrink." if is_shrunk else ""
+
+
+def own_model(setup: Setup) -> str:
+    is_swapped = setup.sandbox.replacements.has_other_model
+    return "It needs the real model, which `replace` has swapped." if is_swapped else ""
+
+
+def separate_splits(setup: Setup) -> str:
+    if not setup.sandbox.replacements.splits_share_a_file:
+        return ""
+    return "`replace` gives one file for several splits: give a folder with one for each."
+
+
+def all_rows(setup: Setup) -> str:
+    if not setup.sandbox.replacements.is_sample:
+        return ""
+    return "It depends on the full size of the data, and `replace` or `max_rows` gave a sample."
+
+
+def real_run_length(setup: Setup) -> str:
+    return "" if setup.training.arguments.max_steps > 0 else all_rows(setup)

@@ -1,0 +1,1 @@
+"""The private and version-dependent names of other libraries. No other package uses any."""

@@ -1,0 +1,1 @@
+"""Reads the setup's splits: row by row through the collator, or whole from Arrow."""

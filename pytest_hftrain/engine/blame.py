@@ -1,0 +1,100 @@
+"""Tells an error of the setup from one that a substitution, a stand-in or a sample causes."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+from pytest_hftrain.checks import Check
+from pytest_hftrain.core.finding import Finding, Outcome, Quote, is_out_of_memory
+from pytest_hftrain.sandbox.no_gpu.substitutes import lacks_gpu
+from pytest_hftrain.setup.under_test import Setup
+
+_NEEDS_A_GPU = re.compile(
+    "|".join(
+        [
+            r"deserialize object on a CUDA device",
+            r"not compiled with CUDA|from the 'CUDA' backend|dummy base class|ATen_cuda",
+            r"No module named '(flash_attn|unsloth|deepspeed|apex|liger_kernel|vllm|triton)",
+            r"\b(GPU|CUDA)( \w+)? (is )?(required|not available|not found)",
+            r"\bno (GPU|CUDA|NVIDIA)\b|No module named '(xformers|transformer_engine)",
+            r"(requires?|needs?|find) (an?y? )?(\w+ )?(GPU|CUDA)\b(?! tensor)",
+            r"type torch\.cuda|assert.*cuda\.is_available",
+        ]
+    ),
+    re.I,
+)
+_OF_ROW_COUNTS = re.compile(
+    r"out of range for dataset of size|(test|train)_size=|Unknown split|corresponds to no data"
+)
+_OF_SHAPES = re.compile(r"shape|size|dimension", re.I)
+
+
+def with_replaced_columns(setup: Setup, check: Check, finding: Finding) -> Finding:
+    """Add the columns that `replace` gave, so that a file which was misread explains itself."""
+    columns = setup.sandbox.replacements.columns
+    is_of_the_data = check.stage in ("setup", "data") or "raised" in finding.evidence
+    if (
+        not columns
+        or not is_of_the_data
+        or finding.outcome not in (Outcome.FAILED, Outcome.ERRORED)
+    ):
+        return finding
+    given = "; ".join(f"{name} gave the columns {found}" for name, found in columns.items())
+    return dataclasses.replace(finding, evidence={**finding.evidence, "replace": Quote(given)})
+
+
+def without_false_blame(setup: Setup, finding: Finding) -> Finding:
+    """An error that the real model on its own machine would not raise is no verdict."""
+    raised = finding.evidence.get("raised")
+    if not raised or finding.outcome is not Outcome.FAILED:
+        return finding
+    stand_ins = setup.sandbox.stand_ins
+    line = finding.frames[-1].source if finding.frames else ""
+    if _NEEDS_A_GPU.search(f"{raised}\n{line}") and lacks_gpu():
+        headline = (
+            "This setup cannot run without a GPU, and there is none here, so there is no verdict."
+        )
+        fix = "check it on a CUDA runner, or take that step only if torch.cuda.is_available()"
+    elif is_out_of_memory(raised) and (sharding := setup.sandbox.substitutes.sharding):
+        headline = f"Without {sharding} the model does not fit here, so there is no verdict."
+        fix = "check it with --hftrain-shrink"
+    elif (
+        raised.startswith("Obstacle:")
+        or any(_gist(error)[:40] in _gist(raised) for error in stand_ins.own_errors)
+        or (
+            _OF_SHAPES.search(raised)
+            and stand_ins.real_sizes & set(map(int, re.findall(r"\d+", raised)))
+        )
+    ):
+        headline = (
+            "The stand-in of --hftrain-shrink is the obstacle, not your setup: it lacks the real"
+            " model's size, so there is no verdict."
+        )
+        fix = (
+            "check without --hftrain-shrink; where your code or a file fixes a width, read it from"
+            " model.config"
+        )
+    elif setup.sandbox.replacements.is_sample and (
+        _OF_ROW_COUNTS.search(raised) or re.match(r"KeyError: '(test|val|dev|eval|train)", raised)
+    ):
+        headline = (
+            "The program asks for rows or a split that the sample lacks, so there is no verdict."
+        )
+        fix = (
+            "raise max_rows; or have `replace` name a folder with a file for each split, such as"
+            " train.csv and test.csv"
+        )
+    else:
+        return finding
+    evidence = {
+        label: finding.evidence[label] for label in ("raised", "at") if label in finding.evidence
+    }
+    return dataclasses.replace(
+        finding, outcome=Outcome.ERRORED, headline=headline, evidence=evidence, fix=fix, seen_as=""
+    )
+
+
+def _gist(message: str) -> str:
+    """The same fault gives other numbers on another batch."""
+    return re.sub(r"\d+", "N", " ".join(message.split()))

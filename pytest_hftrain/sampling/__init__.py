@@ -1,0 +1,1 @@
+"""Chooses, crops and decodes the rows that probes run."""

@@ -1,0 +1,1 @@
+"""The surroundings in which the user's program runs."""

@@ -1,0 +1,144 @@
+"""Replaces the settings that need a launcher or, where there is none, a GPU."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pytest_hftrain.compat import huggingface, trainer_names
+from pytest_hftrain.util.patches import Patches
+
+_PRECISION = ("bf16", "fp16")
+_TURNED_OFF = (
+    *_PRECISION, "tf32", "bf16_full_eval", "fp16_full_eval", "use_liger_kernel", "use_liger_loss",
+    "activation_offloading", "use_vllm", "use_mps_device",
+)  # fmt: skip
+_INSTEAD_OF_PRECISION = "is replaced by float32 or, around 16-bit weights, by the CPU's autocast"
+_PLACING = ("device_map", "max_memory", "tp_plan", "use_kernels", "use_flash_attention_2")
+_GPU_ATTENTION = ("flash", "flex", "kernels-")
+
+
+@functools.cache
+def lacks_gpu() -> bool:
+    import torch
+
+    others = (getattr(torch, name, None) for name in ("xpu", "npu", "hpu", "mlu", "musa"))
+    return not torch.cuda.is_available() and not any(
+        getattr(backend, "is_available", bool)() for backend in others
+    )
+
+
+class Substitutes:
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note = note
+        self.configured: dict[str, Any] = {}
+        """What was replaced, with the value that the setup gave it."""
+        self.sharding = ""
+        self.sharding_sets_schedule = False
+        self.is_for_a_forecast = False
+        self.precision = ""
+        """What the launch line asks for."""
+
+    def install(self, patches: Patches) -> None:
+        for name in ("from_pretrained", huggingface.FROM_CONFIG, "__init__"):
+            patches.at(f"transformers.modeling_utils:PreTrainedModel.{name}", self._load)
+        patches.at("transformers.training_args:TrainingArguments.__post_init__", self._arguments)
+        patches.at("transformers.trainer:Trainer.__init__", self._trainer)
+        # On some CPUs, some releases repack 4-bit weights at the first evaluation, for good.
+        patches.when_imported(
+            "bitsandbytes.nn.modules",
+            lambda module: patches.around(module, "has_avx512bf16", lambda _: False, optional=True),
+        )
+
+    def _replace(self, name: str, value: Any, instead: str = "is turned off") -> None:
+        self.configured[name] = value
+        self._note(f"no GPU: {name}={value!r} {instead}")
+
+    def _turn_off(self, arguments: Any) -> dict[str, bool]:
+        """Return the precision flags that were on."""
+        own = vars(arguments)
+        if own.get("deepspeed"):
+            self.shard("DeepSpeed", "scheduler" in _deepspeed_config(own["deepspeed"]))
+            own["deepspeed"] = None
+        if own.get("fsdp"):
+            self.shard("FSDP")
+            own["fsdp"], own["fsdp_config"] = type(arguments).fsdp, None
+        if not lacks_gpu() or own.get("use_cpu"):
+            return {}
+        flags = {name: True for name in _PRECISION if own.get(name)}
+        if len(flags) > 1:
+            raise ValueError("At most one of fp16 and bf16 can be True.")
+        for name in _TURNED_OFF:
+            if own.get(name):
+                self._replace(
+                    name, True, _INSTEAD_OF_PRECISION if name in flags else "is turned off"
+                )
+                own[name] = False
+        if own.get("ddp_backend") == "nccl":
+            self._replace("ddp_backend", "nccl")
+            own["ddp_backend"] = None
+        if "apex" in str(own.get("optim")).lower():
+            self._replace("optim", "adamw_apex_fused", "is replaced by adamw_torch")
+            own["optim"] = "adamw_torch"
+        return flags
+
+    def shard(self, how: str, sets_schedule: bool = False) -> None:
+        self.sharding, self.sharding_sets_schedule = how, sets_schedule
+        self._note(f"{how} is left out, and one process holds the whole model")
+
+    def _arguments(self, original: Callable[..., None], arguments: Any) -> None:
+        if self.precision and not (arguments.bf16 or arguments.fp16):
+            setattr(arguments, self.precision, True)
+        flags = self._turn_off(arguments)
+        original(arguments)
+        vars(arguments).update(flags)  # the program may choose its dtype by them
+
+    def _trainer(
+        self, original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any
+    ) -> None:
+        given = trainer_names.arguments_among(*args, *kwargs.values())
+        flags = self._turn_off(given[0]) if given else {}
+        original(trainer, *args, **kwargs)
+        halves = [
+            p for p in trainer.model.parameters() if p.is_floating_point() and p.element_size() == 2
+        ]
+        if self.sharding and halves:  # both update a float32 copy of what trains
+            flags = flags or {"bf16" if "bfloat" in str(halves[0].dtype) else "fp16": True}
+            for parameter in (p for p in halves if p.requires_grad):
+                parameter.data = parameter.data.float()
+        # Code around 16-bit weights counts on autocast. Without any, float32 is faster and finer.
+        if flags and not trainer.accelerator.native_amp and (halves or self.is_for_a_forecast):
+            trainer_names.use_autocast(trainer, next(iter(flags)))
+
+    def _load(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        configs = [v for v in (*args[1:], *kwargs.values()) if hasattr(type(v), "to_diff_dict")]
+        kernels = [str(kwargs.get("attn_implementation")), *map(huggingface.attention_of, configs)]
+        wanted = next((k for k in kernels if any(part in k for part in _GPU_ATTENTION)), None)
+        if wanted and lacks_gpu():
+            self._replace("attn_implementation", wanted, "is replaced by the default kernel")
+            kwargs.pop("attn_implementation", None)
+            for config in (config for config in configs if hasattr(config, "model_type")):
+                huggingface.use_attention(config, None)
+        for name in _PLACING:
+            if str(kwargs.get(name)) not in ("None", "False", "cpu", "{'': 'cpu'}") and lacks_gpu():
+                self._replace(name, kwargs.pop(name), "is left out")
+        return original(*args, **kwargs)
+
+    @property
+    def spreads_the_model(self) -> bool:
+        places = self.configured.get("device_map")
+        return "tp_plan" in self.configured or (
+            isinstance(places, Mapping) and len(set(map(str, places.values()))) > 1
+        )
+
+
+def _deepspeed_config(given: Any) -> Mapping[str, Any]:
+    if isinstance(given, Mapping):
+        return given
+    config: Mapping[str, Any] = json.loads(
+        given if str(given).startswith("{") else Path(given).read_bytes()
+    )
+    return config

@@ -1,0 +1,194 @@
+"""The surroundings in which the user's program runs and leaves no trace."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+
+from pytest_hftrain.core.finding import Frame, Raised
+from pytest_hftrain.core.frames import is_users, worth_showing
+from pytest_hftrain.core.scratch import shortened
+from pytest_hftrain.core.secrets import redacted
+from pytest_hftrain.core.settings import Settings
+from pytest_hftrain.sandbox import obstacles
+from pytest_hftrain.sandbox.gpus import Gpus
+from pytest_hftrain.sandbox.isolation import caches
+from pytest_hftrain.sandbox.isolation.containment import Containment
+from pytest_hftrain.sandbox.isolation.files import unrouted
+from pytest_hftrain.sandbox.no_gpu import single_rank
+from pytest_hftrain.sandbox.no_gpu.substitutes import Substitutes
+from pytest_hftrain.sandbox.recorders import map_errors
+from pytest_hftrain.sandbox.recorders.config_keys import Keys
+from pytest_hftrain.sandbox.recorders.dropped_data import DroppedData
+from pytest_hftrain.sandbox.recorders.loads import Loads
+from pytest_hftrain.sandbox.replacements import Replacements
+from pytest_hftrain.sandbox.shrink.stand_ins import StandIns
+from pytest_hftrain.util.patches import Patches
+from pytest_hftrain.util.user_sources import Sources
+
+
+class Sandbox:
+    """May be entered any number of times. Whoever made `scratch` removes it.
+
+    A sandbox that `owns_process` also imports the project from the mirror, so that commands can
+    write to paths built from `__file__`. Inside pytest the user's own tests share those modules.
+    """
+
+    def __init__(self, settings: Settings, scratch: Path, owns_process: bool) -> None:
+        self.scratch = scratch
+        self.outer_environment, self.outer_path = (
+            dict(os.environ),
+            list(map(os.path.abspath, sys.path)),
+        )
+        self.substitutions: list[str] = []
+        self.loads, self.dropped_data = Loads(), DroppedData()
+        self.sources = Sources()
+        self.keys, self.replacements = Keys(self.sources), Replacements(settings, self.note)
+        self.swallowed: list[Raised] = []
+        self._env, self._argv = dict(settings.env), [settings.target]
+        self._main: ModuleType | None = None
+        self._stands_alone = False
+        self._patches = Patches()
+        self.substitutes = Substitutes(self.note)
+        self.gpus = Gpus({**os.environ, **settings.env}, self.substitutes, self.note)
+        self.stand_ins = StandIns(settings, scratch, self.sources, self.note)
+        self.processes = 1
+        """How many the launch line asks for."""
+        self.kept_errors: dict[tuple[Frame, ...], BaseException] | None = None
+        """For a debugger. Tracebacks hold tensors, so as a rule they are let go."""
+        self._settings, self._owns_process = settings, owns_process
+        self.containment = Containment(
+            scratch, caches.writable(settings), settings.reachable, settings.cwd, self.note
+        )
+        self._mirror = self.containment.files.mirror
+        with unrouted():
+            self._folder = self._top = self._mirror.enter(settings.cwd)
+        self._import_folders = [self.importable(Path(settings.cwd))]
+        self._is_entered = False
+        (scratch / "tmp").mkdir(exist_ok=True)
+        if owns_process:
+            sys.path[:] = [self.importable(Path(entry)) for entry in self.outer_path]
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        if self._is_entered:
+            yield
+            return
+        with Patches() as patches:
+            patches.set(self, "_is_entered", True)
+            temporary = shortened(self.scratch / "tmp")
+            self._patches = patches
+            patches.environ(self._env)
+            patches.environ(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary))
+            patches.environ({"PWD": self._folder})
+            patches.callback(os.chdir, os.getcwd())
+            os.chdir(self._folder)
+            patches.set(tempfile, "tempdir", temporary)
+            patches.set(sys, "argv", list(self._argv))
+            if self._main:
+                patches.item(sys.modules, "__main__", self._main)
+            patches.set(sys, "dont_write_bytecode", True)
+            patches.set(sys, "path", [*self._import_folders, *sys.path])
+            self.containment.install(patches)
+            self.containment.pass_on_to_children(patches)
+            self.stand_ins.install(patches)
+            self.gpus.install(patches)
+            self.substitutes.install(patches)
+            patches.when_imported("torch", lambda _: self._answer_for_cuda(patches))
+            self.loads.install(patches)
+            self.dropped_data.install(patches)
+            if self._stands_alone:
+                single_rank.install(patches)
+            map_errors.install(patches)
+            self.keys.install(patches)
+            self.replacements.install(patches)
+            yield
+
+    def _answer_for_cuda(self, patches: Patches) -> None:
+        from pytest_hftrain.sandbox.no_gpu.cuda_calls import answer_queries
+
+        answer_queries(patches, self.note)
+
+    def become(self, main: ModuleType, argv: list[str]) -> None:
+        """From now on `main` is the program. Its classes are pickled by that name."""
+        self._main, self._argv, sys.argv = main, argv, list(argv)
+        self._patches.item(sys.modules, "__main__", main)
+        self.sources.add(argv[0])
+
+    def export(self, variables: Mapping[str, str]) -> None:
+        self._patches.environ(variables)
+        self._env |= {name: os.environ[name] for name in variables}
+
+    def stand_alone(self) -> None:
+        if not self._stands_alone:
+            self._stands_alone = True
+            single_rank.install(self._patches)
+
+    def stay_in(self, folder: str) -> None:
+        os.chdir(folder)
+        self._folder = os.getcwd()
+
+    def allow(self, folder: str) -> None:
+        """Have a folder really written, unless the project lies in it."""
+        if caches.is_usable(folder, self._settings.cwd) and not self._mirror.may_write(folder):
+            self._mirror.writable.append(folder)
+
+    def place(self, path: Path) -> Path:
+        with unrouted():
+            return Path(self._mirror.place(str(path)))
+
+    def note(self, substitution: str) -> None:
+        substitution = redacted(substitution, self._settings.variables)
+        if substitution not in self.substitutions:
+            self.substitutions.append(substitution)
+
+    def importable(self, path: Path) -> str:
+        """Return where a file or folder of the project is imported from."""
+        in_project = path.is_relative_to(self._settings.cwd) and is_users(str(path))
+        mirrored = self._owns_process and in_project
+        return str(self.place(path) if mirrored else path)
+
+    def import_from(self, folder: str) -> None:
+        self._import_folders.insert(0, folder)
+        sys.path.insert(0, folder)
+
+    def new_folder(self) -> str:
+        return tempfile.mkdtemp(dir=self.scratch / "tmp")
+
+    def as_users(self, text: str) -> str:
+        """Return `text` with paths in the mirror written as the user knows them."""
+        return self._mirror.as_users(text.replace(self._top + os.sep, ""))
+
+    def raised(self, error: BaseException) -> Raised:
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = self.frames(stack)
+        if isinstance(error, SyntaxError) and error.filename and is_users(error.filename):
+            broken = traceback.FrameSummary(error.filename, error.lineno, "<module>")
+            frames = self.frames([*stack, broken])
+        if self.kept_errors is not None:
+            self.kept_errors[frames] = error
+        functions = tuple(frame.name for frame in stack)
+        text, obstacle = self.as_users(str(error)), obstacles.behind(error, self.containment)
+        return Raised(type(error).__name__, text, frames, functions, obstacle)
+
+    def frames(self, stack: Iterable[traceback.FrameSummary]) -> tuple[Frame, ...]:
+        return frames_for_user(
+            [
+                Frame(self._mirror.original(f.filename), f.lineno or 0, f.name, f.line or "")
+                for f in stack
+            ],
+            self._settings.cwd,
+        )
+
+
+def frames_for_user(stack: list[Frame], cwd: str) -> tuple[Frame, ...]:
+    return tuple(
+        Frame(frame.file.removeprefix(cwd + os.sep), frame.line, frame.function, frame.source)
+        for frame in worth_showing(stack)
+    )

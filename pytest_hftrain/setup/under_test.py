@@ -1,0 +1,246 @@
+"""One setup on the setup: its trainer, and the facts that probes have found about it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import gc
+import math
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from pytest_hftrain.core.command import is_command
+from pytest_hftrain.core.finding import (
+    CannotJudge,
+    DoesNotApply,
+    NoVerdict,
+    OutOfMemory,
+    Raised,
+    is_out_of_memory,
+)
+from pytest_hftrain.core.settings import Settings
+from pytest_hftrain.sandbox.obstacles import OWN_FAULT, is_device_fault
+from pytest_hftrain.sandbox.sandbox import Sandbox
+from pytest_hftrain.target import script
+from pytest_hftrain.target.build_context import BuildContext
+from pytest_hftrain.target.factory import build_trainer
+from pytest_hftrain.training.interface import Phase, Training
+from pytest_hftrain.util.patches import Patches
+from pytest_hftrain.util.seeds import seeded
+
+if TYPE_CHECKING:
+    from pytest_hftrain.setup.snapshot import Snapshot
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Announce = Callable[[list[str], str], None]
+"""Told the probes that are running, outermost first, and in plain words what they are doing."""
+
+USER_ERRORS = (Exception, SystemExit)
+
+
+@dataclass(frozen=True)
+class DeviceFault:
+    """An error after which every call into CUDA fails, until the process ends."""
+
+    raised: Raised
+    probe: str
+    doing: str
+
+
+class CudaContextLost(BaseException):
+    """Abandons the check that met a device fault."""
+
+
+class Setup:
+    def __init__(
+        self,
+        settings: Settings,
+        sandbox: Sandbox,
+        announce: Announce = lambda probes, doing: None,
+        fatal_probes: Mapping[str, str] | None = None,
+    ) -> None:
+        self.settings, self.sandbox = settings, sandbox
+        self._announce, self._fatal_probes = announce, fatal_probes or {}
+        self.build_context = BuildContext(sandbox.note)
+        self.factory: Callable[[], Any] | None = None
+        """Where it is given as an object, and not by its name."""
+        self.deadline = math.inf
+        """When the check that is running will be stopped, on the monotonic clock."""
+        self.device_fault: DeviceFault | None = None
+        self.gaps: list[CannotJudge] = []
+        """What could not be examined for the running check, whoever caught the exception."""
+        self.unread: list[str] = []
+        self._training: Training | None = None
+        self._snapshot: Snapshot | None = None
+        self._lent = False
+        self._facts: dict[tuple[Any, ...], tuple[Any, list[CannotJudge]]] = {}
+        self._running: list[tuple[str, str]] = []
+
+    @property
+    def training(self) -> Training:
+        """The training as it was built, to be read. Whatever may change it uses `borrowed`."""
+        if self._training is None or self._training.source is None:
+            self.progress(
+                f"running the {'program' if is_command(self.settings.target) else 'factory'}"
+            )
+            built = self.sandbox.stand_ins.at_a_depth_that_works(self._build)
+            from pytest_hftrain.training.trainer import TrainerTraining  # after the user's imports
+
+            self._training = self._training or TrainerTraining(self.sandbox, self.progress)
+            self._training.source = built
+        return self._training
+
+    def _build(self) -> Any:
+        with Patches() as patches:
+            self.build_context.install(patches)
+            target, cwd = self.settings.target, Path(self.settings.cwd)
+            if self.factory is None and is_command(target):
+                return script.trainer_of(target, cwd, self.sandbox)
+            return build_trainer(self.factory or target, cwd, self.sandbox)
+
+    @contextlib.contextmanager
+    def borrowed(self, replace_iterators: bool = False) -> Iterator[Training]:
+        """Lend the training, and afterwards rewind it or, failing that, have it built again."""
+        from pytest_hftrain.sandbox.no_gpu import half_matmul
+        from pytest_hftrain.setup.snapshot import Snapshot
+
+        assert not self._lent, "a probe asked for another while it had the training"
+        training = self.training
+        if self._snapshot is None:
+            self._snapshot = Snapshot(training.source)
+        else:
+            self._snapshot.restore_singletons()
+        self._lent = True
+        # The libraries are a million objects, which each train() and each count of live tensors
+        # would walk. Frozen, only what is made from here on is looked at.
+        gc.freeze()
+        try:
+            is_counted = self.sandbox.substitutes.is_for_a_forecast  # it would see the casts
+            faster = (
+                contextlib.nullcontext()
+                if is_counted
+                else half_matmul.where_slow(training.model, training.arguments)
+            )
+            paged = self.sandbox.gpus.reusing_paged_memory()
+            with paged, seeded(), self.build_context.on_the_cpu(self.sandbox.sources), faster:
+                yield training
+        finally:
+            self._lent = False
+            spent = replace_iterators and self._snapshot.holds_iterator
+            if spent or not self._snapshot.restore():
+                self.discard_training()
+            gc.collect()
+            gc.unfreeze()
+
+    def discard_training(self) -> None:
+        """Let go of what was built, and of its memory on the GPU."""
+        if self._training and (built := self._training.source) is not None:
+            if self.factory is None and is_command(self.settings.target):
+                script.move_to_the_host(built)
+            self._training.source = self._snapshot = None
+
+    def phase_of(self, raised: Raised, started: bool) -> Phase:
+        """Return the part of a run that raised, without building a discarded training again."""
+        return (self._training or self.training).phase_of(raised, started)
+
+    def attempt(self, work: Callable[[], T]) -> T | Raised:
+        """Run the user's code, and return what it raised as a fact. Our own errors are none."""
+        try:
+            return work()
+        except CannotJudge:
+            raise
+        except USER_ERRORS as error:
+            raised = self.blamed(error)
+        if is_out_of_memory(raised):  # raised here, where the traceback's tensors are let go
+            raise self.lack_of_memory()
+        if is_device_fault(raised.text):
+            probe, doing = self._running[-1] if self._running else ("", "running the model")
+            self.device_fault = self.device_fault or DeviceFault(raised, probe, doing)
+            raise CudaContextLost
+        return raised
+
+    def blamed(self, error: BaseException) -> Raised:
+        """Return an exception as the setup's. Where it is not, end the check without a verdict."""
+        raised = self.sandbox.raised(error)
+        if raised.obstacle:
+            lines = traceback.format_exception(error) if raised.obstacle is OWN_FAULT else []
+            raise NoVerdict(raised.obstacle, raised, "".join(lines)) from None
+        return raised
+
+    def gap(self, raised: Raised) -> CannotJudge:
+        """Note, and return, that the running probe is cut short by what the setup raised."""
+        doing = self._running[-1][1] if self._running else "judging"
+        at = f" at {raised.frames[-1]}" if raised.frames else ""
+        self.gaps.append(CannotJudge(f"The setup raised {raised.kind}{at} while {doing}."))
+        return copy.copy(self.gaps[-1])
+
+    def lack_of_memory(self) -> OutOfMemory:
+        """Note, and return, that the running probe does not fit."""
+        doing = self._running[-1][1] if self._running else "judging"
+        self.gaps.append(gap := OutOfMemory(f"Memory ran out while {doing}."))
+        return copy.copy(gap)
+
+    def progress(self, doing: str) -> None:
+        self._announce([name for name, _ in self._running], doing)
+
+    def fact(self, work: Callable[..., T], doing: str, args: tuple[Any, ...]) -> T:
+        name = f"{work.__module__}.{work.__name__}"
+        if name in self._fatal_probes:
+            lost = CannotJudge(f"The worker did not survive {doing}.", self._fatal_probes[name])
+            self.gaps.append(lost)
+            raise lost
+        key = (name, *args)
+        if key not in self._facts:
+            self.training  # noqa: B018 (a rebuild is not this probe's doing)
+            self._running.append((name, doing))
+            self.progress(doing)
+            outer, self.gaps = self.gaps, []
+            try:
+                with seeded(), self.build_context.on_the_cpu(self.sandbox.sources):
+                    self._facts[key] = work(self, *args), self.gaps
+            except (CannotJudge, NoVerdict) as reason:
+                self._facts[key] = copy.copy(reason), self.gaps  # without its traceback's tensors
+            finally:
+                self.gaps = outer
+                self._running.pop()
+                self.progress(self._running[-1][1] if self._running else "judging")
+        found: T
+        found, gaps = self._facts[key]
+        self.gaps += [gap for gap in gaps if gap not in self.gaps]
+        if isinstance(found, CannotJudge) and not isinstance(found, DoesNotApply):
+            self.gaps.append(found)
+        if isinstance(found, CannotJudge | NoVerdict):
+            raise copy.copy(found)
+        return found
+
+
+def partly(work: Callable[..., T], setup: Setup, *args: Any) -> T | None:
+    """Return a probe's fact, or None. The check may then still fail, but it will not pass."""
+    try:
+        return work(setup, *args)
+    except CannotJudge:
+        return None
+
+
+def probe(
+    doing: str,
+) -> Callable[[Callable[Concatenate[Setup, P], T]], Callable[Concatenate[Setup, P], T]]:
+    """Mark costly work: it is announced, seeded, and done once for each set of arguments.
+
+    A probe returns a fact, or raises `DoesNotApply` or `CannotJudge`.
+    """
+
+    def decorate(work: Callable[Concatenate[Setup, P], T]) -> Callable[Concatenate[Setup, P], T]:
+        @functools.wraps(work)
+        def once(setup: Setup, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            assert not kwargs, "probes take their arguments by position"
+            return setup.fact(work, doing, args)
+
+        return once
+
+    return decorate

@@ -1,0 +1,1 @@
+"""Runs and watches single steps of the user's training."""

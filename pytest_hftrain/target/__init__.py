@@ -1,0 +1,1 @@
+"""Turns a factory, script or notebook into the user's trainer."""

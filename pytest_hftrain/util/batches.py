@@ -1,0 +1,113 @@
+"""Looks into batches, which may be nested, and makes them cheaper to run."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_TARGET_SIDE = ("labels", "decoder_input_ids", "decoder_attention_mask")
+
+
+def columns_of(batch: Any, prefix: str = "") -> dict[str, torch.Tensor]:
+    """Return every tensor in `batch`, under a dotted name where it is nested."""
+    if isinstance(batch, np.ndarray) and batch.dtype.kind in "biuf":
+        batch = torch.tensor(batch)
+    if isinstance(batch, torch.Tensor):
+        return {prefix: batch}
+    if isinstance(batch, Mapping):
+        parts = list(batch.items())
+    elif isinstance(batch, list | tuple) and batch and not isinstance(batch[0], int | float | str):
+        parts = list(enumerate(batch))
+    else:
+        return {}
+    return {
+        name: tensor
+        for key, part in parts
+        for name, tensor in columns_of(part, f"{prefix}.{key}" if prefix else str(key)).items()
+    }
+
+
+def copied(value: Any) -> Any:
+    """Return a row or a batch that collators and losses can change without harm to the original."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, Mapping) and hasattr(value, "__setitem__"):
+        duplicate: Any = copy.copy(value)
+        for key, part in value.items():
+            duplicate[key] = copied(part)
+        return duplicate
+    if type(value) in (list, tuple):
+        flat = not value or isinstance(value[0], int | float | str)
+        return type(value)(value if flat else map(copied, value))
+    return value
+
+
+def row_count(batch: Any) -> int:
+    return next((len(tensor) for tensor in columns_of(batch).values() if tensor.ndim), 0)
+
+
+def volume(batch: Any) -> int:
+    """Return the count of tokens or, where there are none, of the largest input's values."""
+    tensors = list(columns_of(batch).values())
+    whole = [tensor for tensor in tensors if tensor.ndim > 1 and not tensor.is_floating_point()]
+    return max((tensor.numel() for tensor in whole or tensors), default=1)
+
+
+def cropped(batch: Any, width: int, has_decoder: bool = False) -> Any:
+    """Return `batch` with at most `width` tokens a row, or as it is where that would break it."""
+    if not isinstance(batch, Mapping) or "start_positions" in batch:
+        return batch
+    ids = batch.get("input_ids")
+    tensors = {key: value for key, value in batch.items() if isinstance(value, torch.Tensor)}
+    result: Any = copy.copy(batch)
+    if has_decoder:
+        for key in _TARGET_SIDE:
+            if key in tensors and tensors[key].ndim == 2:
+                result[key] = tensors.pop(key)[:, :width].contiguous()
+    if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or ids.shape[1] <= width:
+        return result
+    if any(value.ndim > 2 or key.startswith("cu_seq") for key, value in tensors.items()):
+        return result  # image placeholders and packed boundaries count on every token
+    along = {key: value for key, value in tensors.items() if value.shape == ids.shape}
+    real = along.get("attention_mask", torch.ones_like(ids)) != 0
+    wanted = along["labels"] >= 0 if "labels" in along else along.get("completion_mask")
+    places = torch.stack(
+        [
+            _places(real[row], None if wanted is None else wanted[row], width)
+            for row in range(len(ids))
+        ]
+    )
+    for key, value in along.items():
+        result[key] = value.gather(1, places)
+    return result
+
+
+def _places(real: torch.Tensor, wanted: torch.Tensor | None, width: int) -> torch.Tensor:
+    """Choose a window that holds the first targets or, without any, both ends of the text."""
+    attended = real.nonzero().flatten().tolist() or [0]
+    first, end = attended[0], attended[-1] + 1
+    if end - first > width and wanted is None:
+        half = width // 2
+        places = [*range(first, first + half), *range(end - (width - half), end)]
+        return torch.tensor(places, device=real.device)
+    if wanted is not None and wanted.any():
+        first = max(first, min(int(wanted.nonzero()[0]) - width // 2, end - width))
+    first = min(first, len(real) - width)
+    return torch.arange(first, first + width, device=real.device)
+
+
+def replaced(batch: Any, changes: Mapping[str, torch.Tensor]) -> Any:
+    """Return a copy of `batch` with these columns, by their dotted names."""
+    duplicate = copied(batch)
+    for name, values in changes.items():
+        holder, (*parents, last) = duplicate, [name] if name in duplicate else name.split(".")
+        for parent in parents:
+            holder = holder[parent if isinstance(holder, Mapping) else int(parent)]
+        holder[last if isinstance(holder, Mapping) else int(last)] = values
+    return duplicate
