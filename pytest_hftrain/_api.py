@@ -24,7 +24,7 @@ from pytest_hftrain.runner.remote import RemoteRunner
 
 
 class Report:
-    """It is true if the setup passed, and shows itself as text or, in a notebook, as a page."""
+    """The results of `check()`. It is true if they pass, and shows itself as text or as a page."""
 
     def __init__(self, run: Run) -> None:
         self._run = run

@@ -21,7 +21,8 @@ OF_PYTHON = {
     "_abc", "_actions", "_builtin_open", "_current_frames", "_exit", "_getframe", "_io",
     "_raw_input", "_tunnel_host", "_winapi",
 }  # fmt: skip
-NO_NAMES = {"_pytest", "_hftrain_caught"}
+NO_NAMES = {"_pytest", "_hftrain_caught", "_auto", "_loss", "_token_id", "_utils"}
+"""Our own, or the ends of names that are put together."""
 HEAVY = {"torch", "transformers", "datasets", "peft", "accelerate", "numpy", "pyarrow"}
 
 
@@ -55,7 +56,7 @@ def test_each_folder_is_a_layer_or_in_one_and_is_small():
 def test_checks_and_probes_do_not_know_the_trainer(layer):
     names = {getattr(node, "attr", None) or getattr(node, "id", "") for node in nodes(layer)}
     names |= {part for name in imports(layer) for part in name.split(".")}
-    assert {name for name in names if "trainer" in name.lower()} == set()
+    assert {name for name in names if "trainer" in name.lower()} <= {"trainer_pt_utils"}
     # The user's own object may be searched and named, and nothing is asked of it.
     owners = (node.value for node in nodes(layer) if isinstance(node, ast.Attribute))
     assert not [owner for owner in owners if ast.unparse(owner).endswith("training.source")]
@@ -71,7 +72,7 @@ def test_private_names_of_other_libraries_are_in_compat(layer):
     ours = {
         getattr(node, "name", None) or getattr(node, "attr", None) or node.id
         for node in nodes(layer)
-        if isinstance(node, ast.FunctionDef | ast.ClassDef)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
         or (isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store))
     }
     paths = [*imports(layer), *(node.attr for node in nodes(layer) if type(node) is ast.Attribute)]

@@ -28,6 +28,7 @@ def covered(scanned: Iterable[Hits]) -> dict[str, str]:
 
 
 def offenders(setup: Setup, scan: Scan) -> dict[str, str]:
+    """Return the rows that break a rule, and a quote of the first, as evidence."""
     if scan.padded:
         split, rows, _ = scan.padded
         return {split.name: f"the padding, when rows {rows[0]} and {rows[1]} share a batch"}
@@ -50,7 +51,7 @@ def collator_name(setup: Setup) -> str:
 
 
 def counts(scan: Scan) -> dict[str, dict[str, object]]:
-    """The same for programs, under `measured`."""
+    """Return each split's count of offending rows, in the form that `measured` has."""
     return {
         hits.split.name: {"examined": hits.examined, "count": hits.count, "first": hits.rows}
         for hits in scan.hits

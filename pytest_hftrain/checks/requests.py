@@ -15,7 +15,7 @@ from pytest_hftrain.step import gpu_memory
 
 @dataclass
 class Rows:
-    """For each split, some rows as the model gets them, and figures on the whole."""
+    """Some rows of each split as the model gets them, and figures on the whole split."""
 
     splits: list[dict[str, Any]]
 

@@ -28,6 +28,8 @@ class BaselineError(Exception):
 
 @dataclass
 class Layer:
+    """One part of a baseline, such as the data: values that must be equal, and figures."""
+
     exact: dict[str, Any] = field(default_factory=dict)
     figures: dict[str, float] = field(default_factory=dict)
     tolerances: dict[str, float] = field(default_factory=dict)
@@ -53,7 +55,7 @@ def digest(text: str) -> str:
 
 
 def path_of(settings: Settings) -> Path:
-    """A name that no file can have gets a hash, so that two such names stay apart."""
+    """Return a setup's baseline file. A name that no file can have gets a hash."""
     name = settings.name.replace(settings.cwd + os.sep, "").replace("\\", "/")
     stem = re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("._")[-80:]
     return Path(

@@ -35,11 +35,13 @@ LAUNCH_OPTIONS = {
 
 
 class CommandError(Exception):
-    pass
+    """A command line that cannot be run."""
 
 
 @dataclass
 class Command:
+    """The program that a command line starts, with what its launcher would give it."""
+
     place: str = ""
     """The path of a script or notebook, or the name of a module."""
     is_module: bool = False
@@ -53,7 +55,7 @@ class Command:
 
 
 def is_command(target: str) -> bool:
-    """A factory, whose path may hold spaces, ends in `:name` and has no program before that."""
+    """Return whether a target is a command line, and not a factory such as `a b.py:make`."""
     if not re.search(r":[\w.]+$", target):
         return bool(re.search(r"\s|\.(py|ipynb)['\"]?$", target.strip(), re.I))
     first = target.split()[0]

@@ -28,11 +28,11 @@ class Outcome(str, enum.Enum):
 
 
 class Quote(str):
-    """Evidence that may hold text from the user's rows, which a setting withholds."""
+    """A piece of evidence that may hold text from the user's rows, which a setting withholds."""
 
 
 class CannotJudge(Exception):
-    """Something could not be examined. No check that asked for it passes, even if it goes on.
+    """Raised where something could not be examined. No check that asked for it then passes.
 
     The check is skipped with this reason or, where `blocked_by` names a check or a fault that some
     check `reports`, blocked by that one.
@@ -74,6 +74,8 @@ class NoVerdict(BaseException):
 
 @dataclass(frozen=True)
 class Frame:
+    """One line of a stack."""
+
     file: str
     line: int
     function: str
@@ -101,6 +103,8 @@ class Raised:
 
 @dataclass(frozen=True)
 class Finding:
+    """What one check concluded, with its evidence and its fix."""
+
     outcome: Outcome
     headline: str
     evidence: Mapping[str, str] = field(default_factory=dict)

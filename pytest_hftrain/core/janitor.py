@@ -67,7 +67,7 @@ def _make_removable(folder: str) -> None:
 
 
 def _wait_for_the_end_of(parent: int) -> None:
-    """Its end closes our input, unless a process that it forked holds that open."""
+    """Wait for the parent to end, which closes our input unless a fork holds that open."""
     reader = threading.Thread(target=os.read, args=(0, 1), daemon=True)
     reader.start()
     while reader.is_alive() and (os.name == "nt" or os.getppid() == parent):

@@ -35,7 +35,7 @@ def _words(text: str) -> list[str]:
 
 
 def _expanded(match: re.Match[str]) -> str:
-    """One that is not set stays as written: it may be Hydra's."""
+    """Return a variable's value. One that is not set stays as written: it may be Hydra's."""
     otherwise = match[0] if match["default"] is None else match["default"]
     return os.environ.get(match["bare"] or match["name"] or "") or otherwise
 

@@ -13,11 +13,13 @@ _MARKS = {"input": ("", ""), "supervised": ("[[", "]]"), "padding": ("((", "))")
 
 
 class Span(NamedTuple):
+    """A run of a row's text that is all input, all supervised or all padding."""
+
     kind: Literal["input", "supervised", "padding"]
     text: str
 
     def marked(self) -> str:
-        """Marks that the data itself holds are broken up with a backslash."""
+        """Return the text between its marks. Marks in the data are broken up with a backslash."""
         opening, closing = _MARKS[self.kind]
         return opening + re.sub(r"([\[\]()])(?=\1)", r"\1\\", printable(self.text)) + closing
 

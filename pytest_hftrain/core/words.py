@@ -60,7 +60,7 @@ def size(byte_count: float) -> str:
 
 
 def binary_size(byte_count: float) -> str:
-    """As the memory of GPUs is given."""
+    """Return a size in GiB or MiB, as the memory of GPUs is given."""
     unit, scale = ("GiB", 2**30) if byte_count >= 2**30 else ("MiB", 2**20)
     return f"{byte_count / scale:,.1f} {unit}"
 

@@ -23,6 +23,8 @@ _INDEX_BLOCK = 2_000_000
 
 @dataclass(frozen=True)
 class Stored:
+    """A `datasets.Dataset`, read as its Arrow table holds it: before any transform."""
+
     dataset: Any
 
     @classmethod

@@ -51,6 +51,8 @@ class Example:
 
 @dataclass(frozen=True)
 class RowFailure:
+    """A row that raises as it is loaded or collated."""
+
     row: int
     in_collator: bool
     raised: Raised
@@ -136,6 +138,7 @@ def read(
     most_rows: float = math.inf,
     seconds: float = math.inf,
 ) -> Reading:
+    """Collate these rows one by one, until a budget of rows or seconds is spent."""
     reading, pending, kept = Reading(split), [], 0
     deadline = time.monotonic() + seconds
     for number in numbers:
@@ -161,6 +164,7 @@ def read(
 
 
 def example(setup: Setup, split: Split, number: int) -> Example | RowFailure:
+    """Return one row as the model gets it, or what it raises."""
     rows = setup.attempt(functools.partial(split.fetch, [number]))
     if isinstance(rows, Raised):
         return RowFailure(number, False, rows)

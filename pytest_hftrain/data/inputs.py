@@ -15,6 +15,8 @@ from pytest_hftrain.setup.under_test import Setup, probe
 
 @dataclass(frozen=True)
 class Offer:
+    """The columns that a split has, and those that are dropped before the collator."""
+
     kinds: Mapping[str, str]
     """The type of each column's first value, before any is dropped."""
     dropped: list[str]
@@ -26,6 +28,8 @@ class Offer:
 
 @dataclass(frozen=True)
 class Signature:
+    """The arguments that the model's `forward` takes."""
+
     model: str
     main_input: str | None
     named: list[str]

@@ -14,6 +14,8 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class Ragged:
+    """Rows of numbers, of unequal length."""
+
     values: Array
     offsets: Array
     """Row `i` is `values[offsets[i] : offsets[i + 1]]`."""
@@ -66,6 +68,8 @@ class Ragged:
 
 @dataclass(frozen=True)
 class Chunk:
+    """Some rows of a split, column by column."""
+
     rows: Array
     """The rows' numbers in their split, in any order."""
     columns: Mapping[str, Ragged]

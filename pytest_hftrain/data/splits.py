@@ -61,6 +61,8 @@ class Recording:
 
 @dataclass(eq=False)
 class Split:
+    """The training data or one evaluation set, with its loader and collator."""
+
     name: str
     key: str | None
     """Its key where `eval_dataset` is a dict."""
@@ -132,6 +134,7 @@ def train_split(setup: Setup) -> Split:
 
 
 def usable_splits(setup: Setup) -> list[Split]:
+    """Return the splits that have rows."""
     return [split for split in all_splits(setup) if len(split)]
 
 

@@ -32,6 +32,8 @@ _ALSO_CALLED = {"labels": ("label", "label_ids")}
 
 @dataclass
 class Hits:
+    """The rows of one split that break a rule."""
+
     split: Split
     examined: int = 0
     count: int = 0
@@ -59,6 +61,8 @@ class Hits:
 
 @dataclass(frozen=True)
 class Source:
+    """The stored columns that a collated column is made from."""
+
     names: tuple[str, ...]
     is_exact: bool
     """Whether the collator adds nothing but padding."""
@@ -67,7 +71,10 @@ class Source:
 def survey(
     setup: Setup, split: Split, columns: Sequence[str], rule: Rule, exact: bool = False
 ) -> Hits:
-    """With `exact`, the table stands in only for columns that the collator leaves as they are."""
+    """Return the rows that break a rule.
+
+    With `exact`, the table stands in only for columns that the collator leaves as they are.
+    """
     reading = examples.sample(setup, split)
     sampled = _apply(split, reading.chunks(), [columns], rule)
     if reading.is_complete:
@@ -158,6 +165,7 @@ def source_of(setup: Setup, split: Split, column: str) -> Source | None:
 
 
 def only_padded(kept: Array, collated: Array) -> bool:
+    """Return whether `collated` is `kept` with nothing but padding at one end."""
     extra = len(collated) - len(kept)
     if extra < 0:
         return False

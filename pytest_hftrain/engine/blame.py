@@ -45,7 +45,7 @@ def with_replaced_columns(setup: Setup, check: Check, finding: Finding) -> Findi
 
 
 def without_false_blame(setup: Setup, finding: Finding) -> Finding:
-    """An error that the real model on its own machine would not raise is no verdict."""
+    """Return a failure as `errored` if the real job on its own machine would not raise it."""
     raised = finding.evidence.get("raised")
     if not raised or finding.outcome is not Outcome.FAILED:
         return finding
@@ -96,5 +96,5 @@ def without_false_blame(setup: Setup, finding: Finding) -> Finding:
 
 
 def _gist(message: str) -> str:
-    """The same fault gives other numbers on another batch."""
+    """Return a message without its numbers, which differ from batch to batch."""
     return re.sub(r"\d+", "N", " ".join(message.split()))

@@ -29,6 +29,7 @@ from pytest_hftrain.setup.under_test import USER_ERRORS, CudaContextLost, Device
 
 
 def examine(setup: Setup, name: str) -> Finding:
+    """Return one check's own finding, before the graph of checks has had its say."""
     setup.device_fault, setup.deadline = None, time.monotonic() + setup.settings.timeout
     finding, setup.gaps = None, []
     with contextlib.suppress(CudaContextLost):

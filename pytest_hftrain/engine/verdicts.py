@@ -52,7 +52,7 @@ class Verdicts:
         return Verdict(self._settings.name, name, finding, self._seconds.get(name, 0.0), is_stale)
 
     def _goes_unexamined(self, finding: Finding) -> bool:
-        """A check behind a failure needs no failure of its own, unless that one is accepted."""
+        """Return whether a check was skipped, or is blocked by a failure that is accepted."""
         if finding.outcome is Outcome.BLOCKED:
             return self[finding.blocked_by].finding.outcome is Outcome.ACCEPTED
         return finding.outcome is Outcome.SKIPPED

@@ -80,7 +80,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _mentions_us(pyproject: Path) -> bool:
-    """A cheap first look, so that projects without our table never pay for parsing it."""
+    """Return whether a file may have our table, so that other projects never parse it."""
     text = pyproject.read_bytes() if pyproject.is_file() else b""
     # A table or a key with hf in its name, as a misspelt one has too.
     return bool(re.search(rb"(?im)^[ \t]*(\[[^\]\n]*hf|[\w.\"'-]*hf[\w.\"' -]*=|tool *=)", text))

@@ -21,7 +21,7 @@ class Collection:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
-        """The flag typed without paths asks for the checks alone."""
+        """Collect the checks alone, where the flag was typed without any path."""
         config = session.config
         typed = any(str(arg).split("=")[0] == "--hftrain" for arg in config.invocation_params.args)
         if typed and not config.option.file_or_dir:

@@ -29,6 +29,8 @@ _QUIET_SECONDS = 15
 
 
 class Coordinator:
+    """Runs each setup's checks on demand, and hands their verdicts to pytest's items."""
+
     def __init__(
         self,
         config: pytest.Config,
@@ -112,7 +114,7 @@ class Coordinator:
         return runner.examine(check)
 
     def _switch_to(self, setup: str, runner: LocalRunner | RemoteRunner) -> None:
-        """One trainer at a time: two may not fit."""
+        """Close the open runner and open this one: two models may not fit at once."""
         if self._open is not runner:
             self.close()
             self.gpu_lock.acquire(self.setups[setup])

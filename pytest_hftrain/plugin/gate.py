@@ -18,7 +18,7 @@ _LEAVE_OUT = 'To leave the checks out on purpose, pass -m "not hftrain".'
 
 
 class Gate:
-    """It reads test reports alone, as xdist's controller collects nothing."""
+    """Counts the checks that ran, from test reports: xdist's controller collects nothing."""
 
     def __init__(self, config: pytest.Config, setups: Mapping[str, Settings]) -> None:
         self._config, self._setups = config, setups

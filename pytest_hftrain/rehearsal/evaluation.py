@@ -40,6 +40,8 @@ class MetricCall:
 
 @dataclass
 class Evaluation:
+    """What a run's first evaluation gathered and returned."""
+
     rows: dict[str, list[int]] = field(default_factory=dict)
     """The rows that were evaluated, by split."""
     calls: list[MetricCall] = field(default_factory=list)
@@ -117,6 +119,7 @@ class Plan:
 
 
 def plan(setup: Setup, whole: bool = False) -> Plan | None:
+    """Return an evaluation of a few rows of each set or, if `whole`, of them all."""
     if not (splits := evaluation_splits(setup)):
         return None
     rows = {s.name: list(range(len(s))) if whole else few_rows(setup, s) for s in splits}

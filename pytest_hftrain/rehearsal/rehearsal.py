@@ -25,6 +25,7 @@ from pytest_hftrain.step.live import LiveStep, attempt_in_training
 from pytest_hftrain.step.updates import UpdateWatch, WeightFacts
 from pytest_hftrain.tasks.task import Rollouts
 from pytest_hftrain.training.interface import EVENTS_STEP, Observer, Phase, Run, Updates
+from pytest_hftrain.util.batches import row_count
 from pytest_hftrain.util.patches import Patches
 
 STEPS = 5
@@ -33,6 +34,8 @@ _WHOLE_EVALUATION_SECONDS, _WHOLE_EVALUATION_VALUES = 30, 250_000_000
 
 @dataclass
 class Rehearsal:
+    """All that was seen in the short run, and what it raised."""
+
     updates: Updates
     """The batches of each step; none where the trainer's own loader was left in place."""
     row_count: int
@@ -56,11 +59,15 @@ class Rehearsal:
     raised: Raised | None = None
     phase: Phase = "start"
 
+    def rows_at(self, step: int) -> int:
+        """Return how many rows the first batch of a step had. Steps count from 1."""
+        return row_count(self.updates[(step - 1) % len(self.updates)][0])
+
     def raised_in(self, *phases: Phase) -> Raised | None:
         return self.raised if self.phase in phases else None
 
     def require_reached(self, what: str) -> None:
-        """Called where facts are missing: if the run died, that is another check's finding."""
+        """Raise `CannotJudge` if the run raised before `what`: another check reports that."""
         if self.raised:
             raise CannotJudge(f"The run raised before {what}.", self.phase)
 
@@ -85,7 +92,7 @@ def rehearse(setup: Setup) -> Rehearsal:
 
 
 def _is_plain(run: Rehearsal) -> bool:
-    """Whether the fault is in the loss itself, whatever the batch."""
+    """Return whether the fault is in the loss itself, whatever the batch."""
     return bool(run.gradients.odd_loss) or not run.gradients.loss_has_graph
 
 

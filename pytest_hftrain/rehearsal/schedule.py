@@ -22,6 +22,8 @@ _SECONDS = 5
 
 @dataclass
 class Schedule:
+    """The learning rates of the whole planned run."""
+
     planned: int = 0
     name: str = ""
     steps: list[int] = field(default_factory=list)
@@ -100,6 +102,7 @@ def _declared(scheduler: Any) -> dict[str, int]:
 
 
 def peaks(setup: Setup) -> list[float]:
+    """Return the highest rate of each parameter group."""
     try:
         found = schedule(setup)
     except CannotJudge:
@@ -110,6 +113,8 @@ def peaks(setup: Setup) -> list[float]:
 
 @dataclass(frozen=True)
 class Unfreezing:
+    """Parameters that a callback unfreezes, and the step at which it does."""
+
     step: int
     parameters: list[str]
     callback: str

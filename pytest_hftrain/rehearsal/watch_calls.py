@@ -25,6 +25,8 @@ _ABOUT_THE_LOSS = (
 
 @dataclass
 class Calls:
+    """What the model was called with in a run."""
+
     inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None
     """Those of the first call that trains."""
     dropping: dict[int, bool] = field(default_factory=dict)

@@ -16,6 +16,8 @@ from pytest_hftrain.util.patches import Patches
 
 @dataclass
 class Gradients:
+    """The losses of a run, and the parameters that their gradients reached."""
+
     losses: list[float] = field(default_factory=list)
     steps: list[int] = field(default_factory=list)
     """The step that each loss belongs to."""

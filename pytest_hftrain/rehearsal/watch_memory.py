@@ -17,6 +17,8 @@ from pytest_hftrain.util.object_graph import reachable
 
 @dataclass
 class Memory:
+    """The bytes in live tensors after each step, and what holds them."""
+
     after_step: list[int] = field(default_factory=list)
     freed_by: set[str] = field(default_factory=set)
     """The events across which the count fell: "log" and "epoch"."""

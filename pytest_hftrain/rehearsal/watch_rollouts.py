@@ -14,6 +14,8 @@ from pytest_hftrain.util.patches import Patches
 
 @dataclass
 class Rewards:
+    """How often a group's completions all got the same reward."""
+
     groups: int = 0
     tied: int = 0
     """Groups whose completions all got the same reward."""

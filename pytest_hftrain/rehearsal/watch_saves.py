@@ -20,6 +20,8 @@ from pytest_hftrain.training.interface import Observer, Training
 
 @dataclass
 class Saved:
+    """A run's save, and the model's state at that moment."""
+
     folder: Path | None = None
     step: int = 0
     is_checkpoint: bool = True

@@ -21,7 +21,7 @@ def render(run: Run) -> str:
 
 
 def fragment(run: Run) -> str:
-    """Its styles reach nothing else, so that it can stand in a notebook."""
+    """Return the page's content. Its styles reach nothing else, so it can stand in a notebook."""
     import jinja2  # only when a page is asked for
 
     environment = jinja2.Environment(

@@ -40,7 +40,7 @@ def _setup(run: Run, setup: SetupResult) -> Iterator[str]:
         ]
         yield "\n".join(
             lines[:_MOST_CHANGES]
-            + [f"- and {len(lines) - _MOST_CHANGES} more"] * (len(lines) > _MOST_CHANGES)
+            + ([f"- and {len(lines) - _MOST_CHANGES} more"] if len(lines) > _MOST_CHANGES else [])
         )
     if gaps := run.not_covered(setup):
         yield "**Not covered**"
@@ -61,7 +61,7 @@ def _fence(content: str, least: int) -> str:
 
 
 def _code(value: object) -> str:
-    """Only in a code span does GitHub read no markup, link or mention into text."""
+    """Return a value as a code span, in which GitHub reads no markup, link or mention."""
     content = shortened(printable(str(value)), 400) or " "
     fence = _fence(content, 1)
     return f"{fence} {content} {fence}" if "`" in content else f"{fence}{content}{fence}"

@@ -14,7 +14,7 @@ _MOST_SPANS = 200
 
 
 def lines(shown: Finding, paint: Callable[[str, str], str]) -> Iterator[str]:
-    """`paint(text, kind)` adds colour, where there is any."""
+    """Yield the lines to print. `paint(text, kind)` adds colour, where there is any."""
     if isinstance(rows := ROWS.answer(shown), Finding):
         yield printable(f"No rows can be shown. {shown.headline}")
         return
@@ -29,7 +29,7 @@ def lines(shown: Finding, paint: Callable[[str, str], str]) -> Iterator[str]:
                 spans = [Span(kind, shortened(text, _LONGEST_SPAN)) for kind, text in parts]
                 painted = "".join(paint(span.marked(), span.kind) for span in spans[:_MOST_SPANS])
                 title = printable(f"{label:<{width}}  ") if width else ""
-                yield f"  {title}{painted}{' ...' * (len(spans) > _MOST_SPANS)}"
+                yield f"  {title}{painted}{' ...' if len(spans) > _MOST_SPANS else ''}"
         yield ""
         yield printable(split["name"])
         yield from (printable(f"  {name:<11}  {text}") for name, text in split["figures"].items())

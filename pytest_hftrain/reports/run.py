@@ -64,7 +64,7 @@ class Run:
         )
         if word == "Passed" and (blocked := len(list(self.having(Outcome.BLOCKED)))):
             word = f"Passed in part: {counted(blocked, 'check')} blocked by an accepted finding"
-        return word + " (partial: not every check ran)" * self.is_partial
+        return word + (" (partial: not every check ran)" if self.is_partial else "")
 
     def findings(self, setup: SetupResult) -> list[Verdict]:
         """Return what wants attention, the gravest first."""

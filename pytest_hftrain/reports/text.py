@@ -14,7 +14,7 @@ _MOST_GAPS = 2
 
 
 def finding(verdict: Verdict, rerun: Sequence[str] | None) -> str:
-    """What broke, the evidence, the user's own frames, and last a command to paste."""
+    """Return what broke, the evidence, the user's own frames, and last a command to paste."""
     found = verdict.finding
     message, _, fix = found.message.partition("\n\nFix      ")
     parts = [message]
@@ -72,7 +72,7 @@ def identity_lines(identity: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def results(run: Run, setup: SetupResult) -> Iterator[str]:
-    """What each check that passed measured and covered, and why each that skipped did."""
+    """Yield what each check that passed measured and covered, and why each skip skipped."""
     for verdict in run.verdicts_of(setup):
         found = verdict.finding
         if found.outcome in (Outcome.PASSED, Outcome.SKIPPED):

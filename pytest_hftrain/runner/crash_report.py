@@ -26,7 +26,7 @@ def no_start(error: OSError) -> Finding:
 def finding(
     settings: Settings, scratch: Path, doing: str, code: int | None, is_built: bool
 ) -> Finding:
-    """`code` is the worker's exit status, or None where it was stopped at the time limit."""
+    """Return the finding for a worker that ended with `code`, or None at the time limit."""
     output = last_output(scratch)
     if full := why_full(scratch, output):
         return errored(full)

@@ -128,7 +128,7 @@ class RemoteRunner:
         return finding
 
     def _after_device_fault(self, name: str, finding: Finding, probe: str, place: str) -> Finding:
-        """The others go on in a new worker, and report the same fault no second time."""
+        """End the worker, and return the finding unless the same fault was reported before."""
         self.close()
         first = self._device_faults.setdefault(place, name)
         self._fatal_probes[probe] = first

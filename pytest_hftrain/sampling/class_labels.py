@@ -60,7 +60,7 @@ def target_counts(setup: Setup, split: Split) -> Counter[int] | None:
 
 @probe("counting the classes")
 def _hot_counts(setup: Setup, split: Split) -> Counter[int]:
-    """For targets with one value for each class."""
+    """Return how often each class occurs, in targets with one value for each class."""
     task = trace.task(setup)
     counts: Counter[int] = Counter()
     for chunk in every_chunk(setup, split, [task.targets]):

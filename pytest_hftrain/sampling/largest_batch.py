@@ -16,7 +16,7 @@ from pytest_hftrain.util.batches import copied
 
 
 def rows(setup: Setup, split: Split) -> list[int]:
-    """Begin with the longest row of each column, as a batch is padded to all of them."""
+    """Return the rows of the largest batch. The longest row of each column comes first."""
     if isinstance(trace.task(setup), Rollouts):
         raise CannotJudge("The trainer generates its own batches, so their size is not known.")
     found = examples.by_size(setup, split)[::-1]
@@ -33,7 +33,7 @@ def batch(setup: Setup, split: Split, numbers: list[int]) -> Any:
 
 
 def allocate_optimizer_state(live: LiveStep) -> None:
-    """Optimizers allocate at their first step, which a loss scaler takes for gradients of zero."""
+    """Step on gradients of zero, which no loss scaler skips, so that the optimizer allocates."""
     for parameter in live.model.parameters():
         if parameter.grad is not None:
             parameter.grad.zero_()

@@ -37,6 +37,7 @@ def quote(setup: Setup, split: Split, row: int) -> dict[str, str]:
 
 
 def lines_of(setup: Setup, split: Split, found: Example) -> Lines:
+    """Return a row as labelled lines of spans: its inputs, and its targets."""
     task, decoder = trace.task(setup), _Decoder(tokenizing.tokenizer(setup))
     names = class_labels.class_names(setup, split) or class_labels.model_class_names(setup)
     sequences = list(sequences_of(found, task))
@@ -69,7 +70,7 @@ class _Decoder:
         self._size = 0 if tokenizer is None else len(tokenizer)
 
     def __call__(self, ids: Sequence[int] | Any, after: Sequence[int] | Any = ()) -> str:
-        """`after` is the token before, which decides whether these begin with a space."""
+        """Return the text of `ids`. The token before, `after`, decides on a leading space."""
         before, whole = self._decode(after), self._decode([*after, *ids])
         return whole[len(before) :] if whole.startswith(before) else self._decode(ids)
 
@@ -82,7 +83,7 @@ class _Decoder:
             if stray is None:
                 parts.append(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
             else:
-                parts.append(f"<id {stray}>" + f" x{len(tokens)}" * (len(tokens) > 1))
+                parts.append(f"<id {stray}>" + (f" x{len(tokens)}" if len(tokens) > 1 else ""))
         return " ".join(parts)
 
 
@@ -117,7 +118,7 @@ def _inputs(
         places = [state[0] for state in run]
         if not real:
             padding = f"{decoder(np.unique(tokens.ids[places])[:3])} x{len(places)}"
-            yield Span("padding", padding + ", supervised" * bool(counted))
+            yield Span("padding", padding + (", supervised" if counted else ""))
             continue
         for part in [[place] for place in places] if is_tag and counted else [places]:
             words = decoder(tokens.ids[part], tokens.ids[max(part[0] - 1, 0) : part[0]])

@@ -21,6 +21,8 @@ from pytest_hftrain.util.batches import columns_of
 
 @dataclass(frozen=True)
 class Tokens:
+    """One sequence of a row, with its mask and its labels."""
+
     row: int
     ids: Array
     real: Array
@@ -70,7 +72,7 @@ def sampled(setup: Setup, split: Split) -> list[Tokens]:
 
 
 def are_blocks(sequences: list[Tokens]) -> bool:
-    """Whether the rows are a running text cut to one length, which no row is meant to end."""
+    """Return whether the rows are a running text cut to one length, so that none ends."""
     lengths = [int(tokens.real.sum()) for tokens in sequences]
     whole = [t.supervised.sum() >= 0.8 * (n - 1) for t, n in zip(sequences, lengths, strict=True)]
     full = np.mean(np.equal(lengths, max(lengths)))

@@ -56,6 +56,7 @@ def row_count(setup: Setup, wanted: int | None = None) -> int:
 
 
 def rows(setup: Setup, count: int, skip: int = 0) -> list[int]:
+    """Return `count` short and distinct training rows, after skipping some."""
     ordered = telling_rows(setup, train_split(setup))
     skip = skip if skip + count <= len(ordered) else 0
     return list(itertools.islice(itertools.cycle(ordered), skip, skip + count))

@@ -61,7 +61,7 @@ class Gpus:
         return instead
 
     def _arguments(self, original: Callable[..., None], arguments: Any) -> None:
-        """A program without a launcher may size its schedule by the count, so it still sees it."""
+        """Take one GPU under a launcher. Without one, a program may size its schedule by them."""
         original(arguments)
         if self.has_launcher or self._is_in_a_trainer:
             self._use_one(arguments)
@@ -99,7 +99,7 @@ class Gpus:
             del wrapper.device_ids[1:]
 
     def _hide_mps(self, patches: Patches, torch: Any) -> None:
-        """Apple's GPU lacks float64 and some kernels, and a Mac must give the verdicts of CI."""
+        """Hide Apple's GPU: it lacks some kernels, and a Mac must give the verdicts of CI."""
         if not torch.backends.mps.is_available():
             return
         self._note("the checks run on the CPU, and not on Apple's GPU (MPS)")

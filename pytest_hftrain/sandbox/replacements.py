@@ -194,7 +194,7 @@ class Replacements:
         return self._capped(original(self._local(dataset_path), *args, **kwargs))
 
     def _capped(self, data: Any) -> Any:
-        """The rows come from all over, as many data sets are stored class by class."""
+        """Return at most `max_rows` rows, from all over: data is often stored class by class."""
         if isinstance(data, dict):
             return type(data)({name: self._capped(split) for name, split in data.items()})
         if isinstance(data, list):

@@ -34,10 +34,11 @@ from pytest_hftrain.util.user_sources import Sources
 
 
 class Sandbox:
-    """May be entered any number of times. Whoever made `scratch` removes it.
+    """The patches, folders and records around one setup. It may be entered many times.
 
-    A sandbox that `owns_process` also imports the project from the mirror, so that commands can
-    write to paths built from `__file__`. Inside pytest the user's own tests share those modules.
+    Whoever made `scratch` removes it. One that `owns_process` also imports the project from the
+    mirror, so that commands can write to paths built from `__file__`. Inside pytest the user's own
+    tests share those modules.
     """
 
     def __init__(self, settings: Settings, scratch: Path, owns_process: bool) -> None:
@@ -116,7 +117,7 @@ class Sandbox:
         answer_queries(patches, self.note)
 
     def become(self, main: ModuleType, argv: list[str]) -> None:
-        """From now on `main` is the program. Its classes are pickled by that name."""
+        """Make `main` the program from now on. Its classes are pickled by that name."""
         self._main, self._argv, sys.argv = main, argv, list(argv)
         self._patches.item(sys.modules, "__main__", main)
         self.sources.add(argv[0])

@@ -58,6 +58,8 @@ class JobReport:
 
 @dataclass
 class JobResult:
+    """What came of a job: each process's report, and whether they had to be stopped."""
+
     reports: list[JobReport]
     was_stopped: bool = False
     was_idle: bool = False
@@ -72,7 +74,7 @@ class Job:
     report: JobReport
 
     def spec(self) -> Any:
-        """It may hold the user's classes, so it is read once their program is imported."""
+        """Return the job's input. It may hold the user's classes, so read it after the build."""
         return pickle.loads((self.folder / "spec").read_bytes())
 
     def save(self) -> None:
@@ -91,7 +93,9 @@ def run_job(
     settings: Settings | None = None,
     prepares: bool = False,
 ) -> JobResult:
-    """`job` is a module whose `run(setup, job)` each process calls, once the trainer is built.
+    """Run a job in `count` new processes, and return their reports.
+
+    `job` is a module whose `run(setup, job)` each process calls, once the trainer is built.
 
     If it `prepares`, its `before_build(setup, patches)` is called first.
     """

@@ -35,7 +35,7 @@ class Snapshot:
             self._record(value)
 
     def restore(self) -> bool:
-        """Rewind. Return False if a tensor that was too large to keep has changed."""
+        """Put everything back, and return False if a tensor too large to keep has changed."""
         for step in self._steps:
             step()
         return all(_checksum(tensor) == before for tensor, before in self._unsaved)
@@ -134,7 +134,7 @@ def _checksum(tensor: torch.Tensor) -> bytes:
 
 
 def _dict_type(container: dict[Any, Any]) -> Any:
-    """Subclasses such as ModelOutput forbid `clear` and `update`."""
+    """Return the base class to refill a dict with: ModelOutput forbids `clear` and `update`."""
     return OrderedDict if isinstance(container, OrderedDict) else dict
 
 

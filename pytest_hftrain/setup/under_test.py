@@ -57,6 +57,8 @@ class CudaContextLost(BaseException):
 
 
 class Setup:
+    """One setup under test. It builds the training once, lends it out, and keeps probes' facts."""
+
     def __init__(
         self,
         settings: Settings,

@@ -15,15 +15,17 @@ from pytest_hftrain.training.interface import Training
 
 
 class Gpu(Protocol):
+    """The memory of one GPU."""
+
     name: str
 
     def allocated(self) -> int:
-        """Bytes in live tensors, without what the allocator keeps in reserve."""
+        """Return the bytes in live tensors, without what the allocator keeps in reserve."""
 
     def peak(self) -> int: ...
 
     def room(self) -> int:
-        """The most that this process could allocate."""
+        """Return the most that this process could allocate."""
 
     def reset(self) -> None:
         """Forget the peak, and give back what is in reserve."""

@@ -36,7 +36,7 @@ _RESHAPING = (
 
 
 class OutOfRange(IndexError):
-    pass
+    """Raised in place of a kernel's assert, for an index beyond its table."""
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,12 @@ def last_operation(scores: torch.Tensor) -> str:
 
 
 def _is_distribution(values: torch.Tensor) -> bool:
-    """Densities and counts, whose logarithm may be positive, do not sum to 1."""
+    """Return whether rows sum to 1. Densities, whose logarithm may be positive, do not."""
     return bool(((values.float().sum(-1) - 1).abs() < 0.02).all())
 
 
 def _is_scrambled(scores: torch.Tensor) -> bool:
-    """Whether the last two dimensions changed places by a view, which moves no value."""
+    """Return whether the last two dimensions changed places by a view, and no value moved."""
     before = pytorch.shape_before(scores)
     return (
         "View" in type(scores.grad_fn).__name__

@@ -29,6 +29,8 @@ class Stop(BaseException):
 
 @dataclass
 class Call:
+    """One call of the model."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     with_grad: bool
@@ -202,6 +204,7 @@ def attempt_in_training(setup: Setup, batch: Any, work: Callable[[LiveStep], T])
 
 
 def update_gradient(live: LiveStep, batches: Sequence[Any]) -> torch.Tensor:
+    """Return excerpts of the unscaled gradient of one update on these batches."""
     live.finite_update(batches)
     return present_gradient(live)
 

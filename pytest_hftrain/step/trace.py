@@ -29,6 +29,8 @@ WIDTH = 24
 
 @dataclass
 class Trace:
+    """What one batch showed of the task, and of what feeds which table and loss."""
+
     task: Task = field(default_factory=Task)
     tables: list[wiring.Table] = field(default_factory=list)
     positions: list[wiring.Positions] = field(default_factory=list)
@@ -206,7 +208,7 @@ def _noting_misses(live: LiveStep, misses: list[str]) -> Patches:
 
 
 def _rewarded(one_pass: Pass) -> torch.Tensor | None:
-    """The loss's slope is negative only at the class that it takes for the target."""
+    """Return the class that the loss takes for each target: only there is its slope negative."""
     scores, loss = one_pass.scores, one_pass.loss
     if scores is None or not scores.requires_grad or not getattr(loss, "requires_grad", False):
         return None

@@ -22,6 +22,8 @@ _CLEAR_GRADIENT = 1e-6
 
 @dataclass
 class WeightFacts:
+    """What the optimizer held, and what its steps did to the weights."""
+
     held: set[str] = field(default_factory=set)
     """The model's parameters that the optimizer has."""
     foreign: int = 0
@@ -46,7 +48,7 @@ def excerpt(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def excerpts(model: Any) -> dict[str, Array]:
-    """As arrays, which the count of live tensors does not take for a leak."""
+    """Return an excerpt of each trained weight, as arrays: tensors would look like a leak."""
     trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
     return {name: excerpt(p).numpy().copy() for name, p in trained}
 

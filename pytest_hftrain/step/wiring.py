@@ -14,6 +14,8 @@ from pytest_hftrain.tasks.task import IGNORE, Columns
 
 @dataclass(frozen=True)
 class Table:
+    """An embedding table, and the column that is looked up in it."""
+
     name: str
     rows: int
     column: str | None
@@ -25,6 +27,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Positions:
+    """A table of positions, and the column whose length it limits."""
+
     name: str
     rows: int
     reserved: int
@@ -38,6 +42,8 @@ class Positions:
 
 @dataclass(frozen=True)
 class Head:
+    """A column of targets, and the number of classes that the loss has for it."""
+
     column: str
     classes: int
     ignore: int
@@ -122,7 +128,7 @@ def _same_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _counts_up(index: torch.Tensor) -> bool:
-    """Positions rise by one along a row, except over padding and where packed rows restart."""
+    """Return whether an index holds positions, which rise by one but at padding and restarts."""
     if index.ndim == 0 or index.shape[-1] < 2 or index.ndim > 3:
         return False
     rises = (index.diff(dim=-1) == 1).sum(-1).max()

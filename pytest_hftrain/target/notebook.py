@@ -21,7 +21,7 @@ _MAGIC = re.compile(
 
 
 def cells(file: Path) -> list[str]:
-    """Raises ValueError, KeyError or TypeError on a file that is no notebook."""
+    """Return the code cells, or raise ValueError, KeyError or TypeError if it is no notebook."""
     found = json.loads(file.read_bytes())["cells"]
     return ["".join(cell["source"]) for cell in found if cell["cell_type"] == "code"]
 
@@ -51,7 +51,7 @@ def sources(file: Path, texts: list[str], note: Callable[[str], None]) -> Iterat
 
 
 def _in_python(line: str) -> str:
-    """Later cells count on these two, and both stay within the sandbox."""
+    """Return `%env` or `%cd` as Python: later cells count on them, and both stay in the sandbox."""
     if variable := re.fullmatch(r"%env +(\w+)[= ](.*)", line):
         return f"__import__('os').environ[{variable[1]!r}] = {variable[2].strip()!r}"
     folder = line.removeprefix("%cd ").strip(" '\"")

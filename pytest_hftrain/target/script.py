@@ -36,6 +36,8 @@ _PARKED: list[greenlet] = []
 
 
 class NeverTrained(Exception):
+    """Raised where a program ends without calling `train()`."""
+
     def __init__(self, built: bool) -> None:
         super().__init__()
         self.built = built

@@ -28,6 +28,8 @@ def scores_of(output: Any) -> torch.Tensor | None:
 
 @dataclass(frozen=True)
 class Observation:
+    """What the model and the loss did with one batch."""
+
     row_count: int
     batch: Columns
     scores: torch.Tensor | None

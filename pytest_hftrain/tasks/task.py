@@ -16,7 +16,7 @@ Columns = Mapping[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Task:
-    """Nothing is known of the targets. Such a setup still gets the generic checks."""
+    """A task of whose targets nothing is known, and the base of those that are known."""
 
     name: ClassVar[str] = "an unknown task"
     per_token: ClassVar[bool] = False
@@ -209,7 +209,7 @@ class Regression(Task):
 
 @dataclass(frozen=True)
 class Transcription(Task):
-    """Connectionist temporal classification: `ignore` is the blank."""
+    """Speech recognition with CTC, in which `ignore` is the blank."""
 
     name = "speech recognition with CTC"
     predicts_tokens = True
@@ -243,7 +243,7 @@ class Pairs(Task):
 
 @dataclass(frozen=True)
 class Ratings(Task):
-    """Each answer comes alone, with a `label` that says whether it is good."""
+    """Answers that each come alone, with a `label` that says whether it is good."""
 
     name = "learning from rated answers"
 

@@ -18,7 +18,7 @@ class Sources:
         self._files.add(file)
 
     def note_callers(self) -> None:
-        """pytest may have imported the program before we came."""
+        """Add the files on the stack, as pytest may have imported the program before we came."""
         callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
         self._files.update(filter(is_users, callers))
 

@@ -109,7 +109,7 @@ def _sums(totals: dict[str, tuple[Counter[str], Counter[str]]], keys: list[str])
 
 
 def _brief(changes: Changes) -> Changes:
-    """Leave out what is the same before and after."""
+    """Return the changes without the words that are the same before and after."""
     found: Changes = {}
     for name, pair in changes.items():
         one, other = (

@@ -22,6 +22,8 @@ _LISTED = 5
 
 
 class Drift(NamedTuple):
+    """How a layer differs from its baseline."""
+
     headline: str
     changes: Changes
     remedy: str = ""
@@ -57,7 +59,7 @@ def one_sided(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
 
 
 def differs(results: Results, name: str) -> bool:
-    """Whether another layer has changed. One that cannot be compared may have."""
+    """Return whether another layer has changed. One that cannot be compared may have."""
     recorded, now = (
         baseline.read(baseline.path_of(results.settings)) or {},
         results.ask(LAYERS[name]),
@@ -70,6 +72,7 @@ def differs(results: Results, name: str) -> bool:
 
 
 def judge(results: Results, name: str, compare: Compare, now: Layer | None = None) -> Finding:
+    """Record a layer, or return the finding of comparing it with its baseline."""
     try:
         return _judge(results, name, compare, now)
     except BaselineError as error:
@@ -120,21 +123,20 @@ def _judge(results: Results, name: str, compare: Compare, now: Layer | None) -> 
         f"changed {n}" if len(result.changes) > 1 else "changed": f"{what}: {_arrow(*pair)}"
         for n, (what, pair) in enumerate(list(result.changes.items())[:_LISTED], 1)
     }
-    fix = (
-        f"{result.remedy}{'; or, ' * bool(result.remedy)}if the change is meant, add"
-        " --hftrain-record"
+    fix = "; or, ".join(
+        filter(None, [result.remedy, "if the change is meant, add --hftrain-record"])
     )
     finding = failed(result.headline, evidence | context, fix=fix)
     return dataclasses.replace(finding, measured=measured_changes | {"changes": result.changes})
 
 
 def _are_all_off(values: Iterable[Any]) -> bool:
-    """Releases spell "off" in several ways."""
+    """Return whether each value means "off", which releases spell in several ways."""
     return all(value in (None, "", "no") or value is False for value in values)
 
 
 def _context(libraries: Changes, arguments: Changes, defaults: Iterable[str]) -> dict[str, str]:
-    """What the user has set comes first, and what merely went from unset to set comes last."""
+    """Return what else has changed, as evidence. What the user has set comes first."""
     ordered = sorted(
         arguments,
         key=lambda name: (None in arguments[name] and "." in name, name.startswith("config.")),

@@ -13,6 +13,11 @@ from pytest_hftrain.setup.under_test import Setup
 if TYPE_CHECKING:
     from pytest_hftrain.data.splits import Split
 
+# Drawing with replacement reaches 63% of the rows, and weights bring that lower.
+_REACHED_BY_DRAWS, _NEARLY_ALL = 0.1, 0.9
+# Fewer rows can look sorted by chance. Clumping runs from 0 for shuffled rows to 1 for sorted ones.
+_FEWEST_ROWS, _SORTED = 30, 0.5
+
 
 @check(needs=["collator_pads", "inputs_reach_model"], explained_by=["label_names_agree"])
 def loader_mixes_rows(setup: Setup) -> Finding:
@@ -45,13 +50,12 @@ def _coverage(split: Split, numbers: Any) -> Finding | None:
             fix="make the sampler from the data set that is trained on",
         )
     distinct = len(set(numbers.tolist()))
-    # Drawing with replacement reaches 63% of the rows, and weights bring that lower.
     expected = (
         len(split) - split.batch_size
         if distinct == len(numbers)
-        else min(0.1 * len(split), len(numbers))
+        else min(_REACHED_BY_DRAWS * len(split), len(numbers))
     )
-    if not loader_order.is_whole_pass(numbers) or distinct >= 0.9 * expected:
+    if not loader_order.is_whole_pass(numbers) or distinct >= _NEARLY_ALL * expected:
         return None
     return failed(
         f"A pass of the sampler gives only {distinct:,} of the"
@@ -63,10 +67,10 @@ def _coverage(split: Split, numbers: Any) -> Finding | None:
 
 def _sorted(setup: Setup, split: Split, numbers: Any) -> Finding | None:
     found = loader_order.clumping(setup, split, numbers)
-    if found is None or found.compared < 30:
+    if found is None or found.compared < _FEWEST_ROWS:
         return None
     starts_with_one = found.classes == 1 and not split.is_whole
-    if not starts_with_one and found.excess < 0.5:
+    if not starts_with_one and found.excess < _SORTED:
         return None
     return failed(
         "The training rows come sorted by class, so the model sees one class at a time and forgets"

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from pytest_hftrain.probes.batch.collation import Search
     from pytest_hftrain.probes.batch.padding import Misuse
 
+# Under more rounding noise than this, a small effect of the padding could not be seen.
+_CLEAR_NOISE = 1e-3
+
 
 @check(
     needs=["collator_pads", *RANGES], explained_by=["columns_aligned", "collator_preserves_rows"]
@@ -78,7 +81,7 @@ def _attended(setup: Setup, split: Split, search: Search[Misuse]) -> Finding | N
     takes_mask = any("mask" in name for name in inputs.signature(setup).named)
     # Where no effect can be measured, or rounding would hide a small one, the layout decides.
     in_sight = takes_mask and (found.on_the_left or not (task.writes_text and task.per_token))
-    is_unclear = effect is None or (effect.noise > 1e-3 and effect.change > 0)
+    is_unclear = effect is None or (effect.noise > _CLEAR_NOISE and effect.change > 0)
     if not (effect and effect.is_real) and not (is_unclear and in_sight):
         return None
     mask = f"its {task.mask} is 1 there" if task.mask else "the batch has no attention_mask"

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from pytest_hftrain.data.splits import Split
     from pytest_hftrain.sampling.sequences import Tokens
 
+# Shares of the labels that match an input token. Usual masking leaves a tenth as they were.
+_MOST, _NEARLY_ALL, _ALL_BUT_A_FEW = 0.5, 0.9, 0.97
+
 
 @check(
     needs=FED,
@@ -56,14 +59,14 @@ def _next_token(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | Non
         return unexamined("The labels are not as long as the ids.")
     evidence = quoting.quote(setup, split, found.row)
     mask = getattr(tokenizing.tokenizer(setup), "mask_token_id", None)
-    if found.share < 0.5 and mask is not None and any(mask in tokens.ids for tokens in rows):
+    if found.share < _MOST and mask is not None and any(mask in tokens.ids for tokens in rows):
         return failed(
             "The rows are masked as for a masked language model, and this model predicts the next"
             " token.",
             evidence,
             fix="DataCollatorForLanguageModeling(tokenizer, mlm=False)",
         )
-    if found.share < 0.5:
+    if found.share < _MOST:
         return failed(
             "The labels are other tokens than the input_ids, so the model is not taught to continue"
             " its input.",
@@ -105,11 +108,11 @@ def _next_token(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | Non
 
 def _masked(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | None:
     found = alignment.label_offset(rows)
-    if found is None or found.ahead != 0 or found.share < 0.97:
+    if found is None or found.ahead != 0 or found.share < _ALL_BUT_A_FEW:
         return None
     mask = getattr(tokenizing.tokenizer(setup), "mask_token_id", None)
     targets = [target for tokens in rows for target in tokens.targets.tolist()]
-    if (share := targets.count(mask) / len(targets)) > 0.5:
+    if (share := targets.count(mask) / len(targets)) > _MOST:
         return failed(
             f"{percent(share)} of the labels are the mask token itself, so the model learns to copy"
             " it.",
@@ -129,7 +132,7 @@ def _masked(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | None:
 
 def _seq2seq(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | None:
     found = alignment.decoder_offset(setup, split)
-    if found and found.share > 0.9 and found.ahead != 1:
+    if found and found.share > _NEARLY_ALL and found.ahead != 1:
         effect = (
             "the decoder sees each token that it is to predict, and learns to copy"
             if found.ahead < 1
@@ -140,7 +143,7 @@ def _seq2seq(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | None:
             quoting.quote(setup, split, found.row),
             fix="leave decoder_input_ids out; the model makes them by shifting the labels",
         )
-    if trace.task(setup).tokens and alignment.copies_of_the_input(rows) > 0.97:
+    if trace.task(setup).tokens and alignment.copies_of_the_input(rows) > _ALL_BUT_A_FEW:
         return failed(
             "The labels are a copy of the input_ids, so the model learns to repeat its input.",
             quoting.quote(setup, split, rows[0].row),

@@ -94,7 +94,7 @@ def _breakdown(parts: dict[str, int]) -> str:
 def _short(change: Remedy, split: str) -> str:
     parts = {
         f"batch size {change.rows}"
-        + " with accumulated gradients" * (split == "train"): change.rows,
+        + (" with accumulated gradients" if split == "train" else ""): change.rows,
         "checkpointing": change.checkpointing,
         f"length {change.length}": change.length,
         "8-bit optimizer": change.small_optimizer,

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from pytest_hftrain.rehearsal.watch_saves import Saved
 
 _SUSPECT_BYTES = 500e9
+# So few checkpoints are kept on purpose, however large they are.
+_FEW_CHECKPOINTS = 3
 
 
 @check(needs=["loss_has_grad_fn"], explained_by=["evaluation_runs"], reports=["checkpoint"])
@@ -41,7 +43,7 @@ def checkpoint_saves(setup: Setup) -> Finding:
         f"A checkpoint takes {size(saved.byte_count)}, and the run leaves"
         f" {counted(saved.kept, 'checkpoint')}: {size(total)}."
     )
-    if total > _SUSPECT_BYTES and saved.kept > 3:
+    if total > _SUSPECT_BYTES and saved.kept > _FEW_CHECKPOINTS:
         return failed(
             f"The checkpoints may fill the disk. {headline}",
             fix="set save_total_limit, or save less often",

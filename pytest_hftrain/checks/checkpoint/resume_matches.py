@@ -10,6 +10,8 @@ from pytest_hftrain.rehearsal import rehearsal
 from pytest_hftrain.setup.under_test import Setup
 
 _LOSS_GAP, _WEIGHT_GAP = 1e-4, 0.02
+# One control run is a single draw of the noise, so a difference must be this many times larger.
+_MARGIN = 5
 
 
 @check(
@@ -94,8 +96,8 @@ def resume_matches(setup: Setup) -> Finding:
         )
     noise = resuming.repeated(setup)
     if noise.raised or (
-        found.loss_gap <= max(5 * noise.loss_gap, _LOSS_GAP)
-        and found.weight_gap <= max(5 * noise.weight_gap, _WEIGHT_GAP)
+        found.loss_gap <= max(_MARGIN * noise.loss_gap, _LOSS_GAP)
+        and found.weight_gap <= max(_MARGIN * noise.weight_gap, _WEIGHT_GAP)
     ):
         return unexamined(
             "Two unbroken runs differ about as much as a resumed one does, so they cannot be"

@@ -78,7 +78,7 @@ def label_names_agree(setup: Setup) -> Finding:
 def _differ(
     one: str, own: Mapping[int, str], other: str, theirs: Mapping[int, str]
 ) -> Finding | None:
-    """Different words for a class are no fault. The same word under another id is."""
+    """Return a finding if one name has two ids. Different words for a class are no fault."""
     ids = {name.lower(): label for label, name in own.items()}
     moved = [
         (name, ids[name.lower()], label)

@@ -150,7 +150,7 @@ def _judge_spans(setup: Setup, scan: Scan) -> Finding:
     padding = int((row == 0).sum()) if trace.task(setup).mask else 0
     return failed(
         f"An answer spans tokens {start[0]} to {end[0]}, in a row of"
-        f" {counted(row.size - padding, 'token')}{f' and {padding} of padding' * bool(padding)}.",
+        f" {counted(row.size - padding, 'token')}{f' and {padding} of padding' if padding else ''}.",
         offenders(setup, scan),
         fix=(
             "make start_positions and end_positions token indices, not character offsets, with "

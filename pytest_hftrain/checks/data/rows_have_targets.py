@@ -82,7 +82,9 @@ def _empty(setup: Setup, hits: Hits) -> Finding | None:
             " rows"
         )
     elif not task.writes_text:
-        fix = "look at what masks them" + ", and at mlm_probability" * task.predicts_tokens
+        fix = "look at what masks them" + (
+            ", and at mlm_probability" if task.predicts_tokens else ""
+        )
     # Rows without a class are how semi-supervised losses mark unlabelled data.
     return failed(
         headline,

@@ -87,7 +87,7 @@ def stop_token_trained(setup: Setup) -> Finding:
 
 
 def _masks_stop(setup: Setup, tokens: Tokens, stops: list[int]) -> bool:
-    """Whether the row has a stop token after its first target, and that token is no target."""
+    """Return whether a stop token follows the row's first target, and is itself no target."""
     if not trace.task(setup).per_token:
         example = examples.sampled_row(setup, splits.train_split(setup), tokens.row)
         return not set(stops).isdisjoint(example.loaded.get("labels", tokens.targets).tolist())
@@ -111,10 +111,12 @@ def _masked(
             ),
             mild=mild,
         )
-    by_value = (
-        "; if they are masked where they equal the pad token, which is the EOS token too, mask by"
-        " position" * (pad in stops)
-    )
+    by_value = ""
+    if pad in stops:
+        by_value = (
+            "; if they are masked where they equal the pad token, which is the EOS token too, mask"
+            " by position"
+        )
     return failed(
         f"The EOS token {stop} follows each answer but is masked out of the labels, {_NEVER}.",
         evidence,

@@ -167,7 +167,7 @@ def _audio(split: str, scale: Scale, expected: dict[str, Any]) -> Finding | None
 
 
 def _unlike(scales: list[tuple[Any, Scale]]) -> Finding | None:
-    """Augmentation changes a picture, but not the scale of all of them."""
+    """Return a finding if a split's images are on another scale than the training images."""
     trained = {scale.column: scale for split, scale in scales if split.is_training}
     for split, scale in scales:
         if (usual := trained.get(scale.column)) and scale.is_image:

@@ -167,7 +167,10 @@ def _implausible(trial: Trial) -> Finding | None:
 
 
 def _on_logits(threshold: float | None) -> Finding | None:
-    """A threshold that is round as a logit, and not as a probability, was meant as the latter."""
+    """Return a finding if a threshold that was meant for probabilities is applied to logits.
+
+    A threshold that is round as a logit, and not as a probability, was meant as the latter.
+    """
     if threshold is None or not 0.05 < threshold < 0.95:
         return None
     probability = 1 / (1 + math.exp(-threshold))

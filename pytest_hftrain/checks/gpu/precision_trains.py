@@ -28,9 +28,9 @@ def precision_trains(setup: Setup) -> Finding:
     setting = listed(precision.description(setup.training)) or "float32"
     evidence = {"precision": setting, "losses": listed((f"{x:.4g}" for x in found.losses), 8)}
     is_float16 = bool(re.search(r"\b(fp|float)16", setting))
-    to_bf16 = "bf16=True, which has the range of float32" * is_float16
+    to_bf16 = "bf16=True, which has the range of float32" if is_float16 else ""
     if found.raised:
-        fix = "load the trained weights in float32" * ("unscale FP16" in found.raised.text)
+        fix = "load the trained weights in float32" if "unscale FP16" in found.raised.text else ""
         return failed(f"A step raises {found.raised.kind}.", evidence, fix=fix, raised=found.raised)
     if not math.isfinite(found.losses[-1]) or found.not_finite:
         what = "Weights become" if found.not_finite else "The loss becomes"

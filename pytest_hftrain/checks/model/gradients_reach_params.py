@@ -38,7 +38,7 @@ def gradients_reach_params(setup: Setup) -> Finding:
                 **({"operation": raised.text} if raised else {}),
             },
             fix="keep sqrt, log, norm and division away from 0 with a small epsilon"
-            + ", or take bf16=True for its range" * (run.loss_scale < math.inf),
+            + (", or take bf16=True for its range" if run.loss_scale < math.inf else ""),
         )
     if not seen.nonzero:
         return _all_zero(setup, seen)

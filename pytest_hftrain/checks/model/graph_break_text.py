@@ -20,6 +20,7 @@ def cut_finding(
     seen_as: str = "",
     mild: bool = False,
 ) -> Finding:
+    """Return the finding that gives `effect`, with the break in the graph as its cause."""
     evidence = {**evidence, "first cut off": cut.parameter}
     if cut.kind == "reentrant":
         cause = "reentrant gradient checkpointing runs over inputs that need no gradient"
@@ -32,7 +33,9 @@ def cut_finding(
             "the forward pass runs under torch.no_grad(), or with gradients otherwise turned off"
         )
         fix = "take the model that trains out of the no_grad block"
-        fix += "; if that part is meant to stay fixed, give it requires_grad_(False)" * mild
+        fix += (
+            "; if that part is meant to stay fixed, give it requires_grad_(False)" if mild else ""
+        )
     else:
         spelled = {"data": ".data", "tensor": "torch.tensor()", "__float__": "float()"}
         cause = (

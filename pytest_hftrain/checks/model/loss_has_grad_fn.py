@@ -24,7 +24,6 @@ from pytest_hftrain.rehearsal import rehearsal
 from pytest_hftrain.sampling import class_labels
 from pytest_hftrain.setup.under_test import Setup, partly
 from pytest_hftrain.step import trace
-from pytest_hftrain.util import batches
 
 if TYPE_CHECKING:
     from pytest_hftrain.rehearsal.rehearsal import Rehearsal
@@ -93,7 +92,7 @@ def loss_has_grad_fn(setup: Setup) -> Finding:
         and not seen.not_finite
         and min(spoiled) <= (run.weights.spoiled_at or math.inf)
     ):
-        rows = batches.row_count(run.updates[(spoiled[0] - 1) % len(run.updates)][0])
+        rows = run.rows_at(spoiled[0])
         return failed(
             f"The loss is not finite at step {spoiled[0]}, on a batch of {counted(rows, 'row')},"
             " which the log would show as 0.0.",
@@ -125,7 +124,7 @@ def _raised(setup: Setup, raised: Raised, run: Rehearsal) -> Finding:
     elif "did not return a loss" in raised.text:
         fix = "have forward return a loss when it is given labels, or override compute_loss"
     elif run.steps and run.updates:
-        rows = batches.row_count(run.updates[run.steps % len(run.updates)][0])
+        rows = run.rows_at(run.steps + 1)
         if rows < run.row_count:
             headline = (
                 f"The forward pass raises {raised.kind} on the epoch's last batch, which has only"

@@ -94,7 +94,7 @@ def _stopped(found: JobResult) -> Finding:
         f"rank {report.rank}": ", ".join(
             [
                 report.doing,
-                *[f"waiting in {report.waits_in}"] * bool(report.waits_in),
+                *([f"waiting in {report.waits_in}"] if report.waits_in else []),
                 *map(str, report.stack[-1:]),
             ]
         )

@@ -57,7 +57,7 @@ def settings_consumed(setup: Setup) -> Finding:
 
 
 def _has_arrived(setup: Setup, name: str, value: Any) -> bool:
-    """Programs pass whole tables on with `**`, and never spell their keys."""
+    """Return whether a key's value is in force, as when a table was passed on with `**`."""
     training, replaced = setup.training, setup.sandbox.substitutes.configured
     adapters = getattr(training.model, "peft_config", {}).values()
     for owner in (training.arguments, getattr(training.model, "config", None), *adapters):

@@ -108,7 +108,10 @@ def _judge(found: Provenance) -> Finding | None:
 
 
 def _from_config(setup: Setup) -> Finding | None:
-    """Pre-training starts from a config too, but neither freezes it nor tunes it so gently."""
+    """Return a finding if a model that has only a checkpoint's config is treated as pretrained.
+
+    Pre-training starts from a config too, but neither freezes it nor tunes it so gently.
+    """
     if not (source := weight_origin.config_without_weights(setup)):
         return None
     is_frozen = weight_origin.frozen_share(setup) > 0.5

@@ -59,7 +59,7 @@ def overfits_one_batch(setup: Setup) -> Finding:
     if first.fitted:
         return passed(
             f"One batch of {counted(first.rows, 'row')} was"
-            f" learned{', with every weight unfrozen' * first.unfrozen}:"
+            f" learned{', with every weight unfrozen' if first.unfrozen else ''}:"
             f" {_result(first, task.measure)}.",
             **measured,
         )
@@ -92,9 +92,8 @@ def overfits_one_batch(setup: Setup) -> Finding:
 
 
 def _label(attempt: Attempt, steps: int) -> str:
-    return (
-        f"{counted(attempt.rows, 'row')}, {'all' if attempt.unfrozen else 'own'} weights"
-        + ", longer" * (attempt.most_steps > steps)
+    return f"{counted(attempt.rows, 'row')}, {'all' if attempt.unfrozen else 'own'} weights" + (
+        ", longer" if attempt.most_steps > steps else ""
     )
 
 

@@ -45,8 +45,8 @@ def _judge(setup: Setup, found: Schedule) -> Finding:
     processes, replicas = setup.sandbox.processes, setup.sandbox.gpus.replicas
     evidence = {
         "run": counted(found.planned, "step")
-        + f", on {processes} processes" * (processes > 1)
-        + f", on {replicas} GPUs" * (replicas > 1),
+        + (f", on {processes} processes" if processes > 1 else "")
+        + (f", on {replicas} GPUs" if replicas > 1 else ""),
         "scheduler": " ".join([found.name, *(f"{k}={v:,}" for k, v in found.declared.items())]),
     }
     if found.drives_another_optimizer:

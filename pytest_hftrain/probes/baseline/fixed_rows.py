@@ -31,6 +31,8 @@ _EVERY_NTH_MASKED = 4
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+    """A fixed row, with hashes of its ids and labels."""
+
     example: Example
     sequences: list[Tokens]
 
@@ -58,7 +60,7 @@ def digest(*arrays: Array) -> str:
 
 @probe("reading the fixed rows")
 def rows(setup: Setup, split: Split) -> list[Row]:
-    """They are ordered by their content. A masked model's text is put back from its labels."""
+    """Return the fixed rows, ordered by content. A masked model's text is put back whole."""
     task, found = trace.task(setup), []
     for number in _numbers(setup, split, task):
         example = examples.example(setup, split, number)
@@ -113,6 +115,7 @@ def content_keys(setup: Setup, split: Split) -> tuple[Array, bool] | None:
 
 @probe("looking for columns that are random")
 def random_columns(setup: Setup, split: Split) -> set[str]:
+    """Return the columns that differ from one reading of the same rows to the next."""
     numbers = list(range(min(len(split), split.batch_size)))
     readings = []
     for seed in range(8):
@@ -152,7 +155,10 @@ def mask_id(setup: Setup) -> int:
 
 
 def with_own_masks(given: Any, task: Task, mask: int) -> Any:
-    """Which tokens a collator masks depends on its release's way of drawing random numbers."""
+    """Return a masked model's batch with every fourth token masked, whatever the collator drew.
+
+    Which tokens a collator masks depends on its release's way of drawing random numbers.
+    """
     columns = columns_of(given)
     if not isinstance(task, MaskedTokens) or not {task.tokens, task.targets} <= columns.keys():
         return given

@@ -78,7 +78,7 @@ def _note_rows(setup: Setup, split: Split, layer: Layer) -> None:
 
 
 def _outline(setup: Setup, row: Row) -> str:
-    """Special tokens show a template or a tokenizer at work, and give away no text."""
+    """Return a row's counts and special ids, which show a template at work and reveal no text."""
     tokens = row.sequences[0]
     ids = tokens.ids[tokens.real]
     marks = ids[np.isin(ids, list(getattr(tokenizing.tokenizer(setup), "all_special_ids", ())))]
@@ -118,7 +118,7 @@ def batches(setup: Setup) -> Layer:
 
 
 def pattern(name: str) -> str:
-    """One name for a parameter in all layers, whether or not an adapter wraps it."""
+    """Return one name for a parameter in all layers, whether or not an adapter wraps it."""
     return re.sub(r"\.\d+(?=\.)", ".*", name.replace(".base_layer.", "."))
 
 

@@ -75,6 +75,7 @@ def _layer(runs: Sequence[Figures], floor: Callable[[str, float], float]) -> Lay
 
 @probe("taking one step on the fixed rows")
 def step(setup: Setup) -> Layer:
+    """Return the loss and the gradient norms of one step, each with its tolerance."""
     runs = []
     for variant in range(3):
         batches = _update(setup, 0, variant)
@@ -104,7 +105,7 @@ def _step(setup: Setup, batches: list[Any], variant: int, live: LiveStep) -> Fig
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    """In double precision: a long sum of floats depends on how threads share it."""
+    """Return the norm in double precision: a float sum depends on how threads share it."""
     return math.hypot(
         *(float(part.cpu().double().norm()) for part in tensor.flatten().split(1 << 20))
     )
@@ -138,6 +139,7 @@ class _Follower(Observer):
 
 @probe("following a few steps on the fixed rows")
 def trajectory(setup: Setup) -> Layer:
+    """Return the losses, rates and metrics of a few steps, each with its tolerance."""
     plan = _evaluation_plan(setup)
     with Patches() as patches:  # a baseline holds on a runner with any number of GPUs
         patches.set(setup.sandbox.gpus, "replicas", 1)
@@ -183,7 +185,7 @@ def _evaluation_plan(setup: Setup) -> evaluation.Plan | None:
 
 
 def _per_batch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Releases differ in the count of tokens that they divide the evaluation's loss by."""
+    """Compute the loss without a count of tokens, in which releases differ."""
     kwargs.pop("num_items_in_batch", None)
     return original(*args, **kwargs)
 

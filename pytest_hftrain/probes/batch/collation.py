@@ -27,6 +27,8 @@ _ANY_ORDER = ("Random", "Sequential", "LengthGrouped", "Distributed", "Infinite"
 
 @dataclass(frozen=True)
 class Search(Generic[T]):
+    """The outcome of looking for a batch that goes wrong."""
+
     tried: int
     rows: list[int]
     """The smallest batch that goes wrong; empty where none does."""
@@ -69,7 +71,7 @@ def search(
 
 
 def _own_batches(split: Split) -> list[list[int]]:
-    """A sampler of the user's may put only rows together that fit together."""
+    """Return the batches of a sampler of the user's, which may group rows that fit together."""
     sampler = getattr(split.loader, "batch_sampler", None)
     if sampler is None or split.is_stream:
         return []
@@ -115,6 +117,8 @@ class _Counterexample(Exception):
 
 @dataclass(frozen=True)
 class Unbatchable:
+    """How a batch fails to become tensors."""
+
     raised: Raised | None
     """None where the collator returned, and left a column as lists of unequal length."""
     lengths: Mapping[str, list[int]]
@@ -125,6 +129,7 @@ class Unbatchable:
 
 @probe("batching rows together")
 def unbatchable(setup: Setup, split: Split) -> Search[Unbatchable]:
+    """Return the smallest batch that the collator cannot make into tensors."""
     return search(setup, split, functools.partial(_unbatchable, setup, split))
 
 

@@ -47,6 +47,8 @@ def is_whole_pass(numbers: Array) -> bool:
 
 @dataclass(frozen=True)
 class Clumping:
+    """How far a pass keeps rows of one class together."""
+
     same: float
     """How often a row has the class of the row one update later."""
     by_chance: float
@@ -78,7 +80,7 @@ def clumping(setup: Setup, split: Split, numbers: Array) -> Clumping | None:
 
 
 def runs_dry(setup: Setup, split: Split) -> bool:
-    """Whether a stream that was read to its end gives nothing the second time."""
+    """Return whether a stream that was read to its end gives nothing the second time."""
     if not split.is_stream or not split.is_whole:
         return False
     again = setup.attempt(lambda: list(itertools.islice(stream_of(split.loader), 1)))
@@ -95,7 +97,10 @@ def _with_workers(split: Split, data: Any, workers: int, **options: Any) -> Any:
 
 @probe("reading the stream through its workers")
 def repeats_for_each_worker(setup: Setup, split: Split) -> bool | Raised:
-    """Whether two workers give the same rows: the same first ones, or twice as many in all."""
+    """Return whether two workers give the same rows.
+
+    The same first ones, or twice as many in all.
+    """
     data = stream_of(split.loader)
 
     def run() -> bool:
@@ -111,7 +116,10 @@ def repeats_for_each_worker(setup: Setup, split: Split) -> bool | Raised:
 
 @probe("reading the same rows in different workers")
 def shares_randomness(setup: Setup, split: Split) -> bool | Raised | None:
-    """Whether workers, or passes, draw the same random numbers. None where nothing is random."""
+    """Return whether workers, or passes, draw the same random numbers.
+
+    None where nothing is random.
+    """
     rows = [found.row for found in examples.by_size(setup, split)[-split.batch_size :]]
     workers = min(split.loader.num_workers, _MOST_WORKERS)
     # Each worker starts on the same batch, and goes on to others in case that one draws little.

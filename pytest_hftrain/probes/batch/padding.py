@@ -31,6 +31,8 @@ Fault = Literal["supervised", "attended", "hidden"]
 
 @dataclass(frozen=True)
 class Misuse:
+    """The places in one sequence where padding is supervised or attended, or text is hidden."""
+
     index: int
     """Which of the batch's sequences it is."""
     places: Array

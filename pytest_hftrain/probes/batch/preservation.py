@@ -29,6 +29,8 @@ from pytest_hftrain.util.seeds import seeded
 
 @dataclass(frozen=True)
 class Change:
+    """How a row in a batch differs from the same row alone."""
+
     row: int
     part: Literal["tokens", "targets"]
     alone: str
@@ -41,7 +43,7 @@ def collated(setup: Setup, split: Split, rows: list[int]) -> Example | None:
 
 
 def is_random(setup: Setup, split: Split, rows: list[int]) -> bool:
-    """Whether the same rows give different batches."""
+    """Return whether the same rows give different batches."""
     readings = []
     for seed in range(4):
         with seeded(seed):
@@ -60,6 +62,7 @@ def same_batch(one: Mapping[str, torch.Tensor], other: Mapping[str, torch.Tensor
 
 @probe("batching rows with different batch-mates")
 def changes(setup: Setup, split: Split) -> Search[Change]:
+    """Return the smallest batch in which a row differs from itself alone."""
     task = trace.task(setup)
     if not task.tokens and not task.targets:
         raise DoesNotApply("The batches have neither tokens nor targets to follow.")
@@ -115,7 +118,7 @@ def _compare(task: Task, singles: list[Example], together: Example) -> Change | 
 
 
 def _sequences(found: Example, task: Task) -> list[Tokens]:
-    """One entry for each row, also where there are no tokens; choices lose their shared label."""
+    """Return a sequence for each row, also without tokens. Choices lose their shared label."""
     if task.tokens in found.columns:
         ids = found.columns[task.tokens]
         has_choices = ids.ndim > 2 or len(
@@ -153,7 +156,7 @@ def _find(ids: Array, within: Array) -> int | None:
 
 
 def _targets(tokens: Tokens, task: Task, start: int, length: int, count: int | None) -> Array:
-    """What is supervised beyond the row's own end is padding, which is judged by itself."""
+    """Return a row's targets, without those on its padding, which is judged by itself."""
     if task.per_token or task.answers:
         own = np.where(tokens.supervised, tokens.labels, IGNORE)[start : start + length]
         return own[task.shift :]
@@ -163,7 +166,7 @@ def _targets(tokens: Tokens, task: Task, start: int, length: int, count: int | N
 
 
 def _compare_packed(own: list[Tokens], mixed: list[Tokens]) -> Change | None:
-    """Flattening joins the rows, and may add separators. Packing may also cut the last."""
+    """Return the tokens that flattening lost. It may add separators, and packing may cut."""
     wanted = Counter(token for tokens in own for token in tokens.ids[tokens.real].tolist())
     given = Counter(mixed[0].ids.tolist())
     if given.total() >= wanted.total() and wanted - given:
@@ -196,7 +199,7 @@ def overwritten_masks(setup: Setup, split: Split) -> list[int]:
 
 
 def changes_rows_in_place(setup: Setup, split: Split) -> Raised | bool:
-    """Whether collating changes the data set's own rows, so that the next epoch gets others."""
+    """Return whether collating changes the data set's own rows, or what it then raises."""
     if split.is_stream or Stored.of(split.rows):
         return False
     row = examples.by_size(setup, split)[0].row

@@ -15,6 +15,8 @@ from pytest_hftrain.util.tensors import tensors_in
 
 @dataclass
 class Block:
+    """One allocation, and the span of allocations over which it lived."""
+
     byte_count: int
     width: int
     """The last dimension of the tensor that it was made for."""

@@ -15,6 +15,8 @@ _LEAST_LENGTH = 128
 
 @dataclass(frozen=True)
 class ForecastSpec:
+    """What the forecast's process is told: the budget, the batches and what may change."""
+
     budget: int
     rows: Mapping[str, list[int]]
     """The worst batch of each split."""
@@ -30,7 +32,7 @@ class ForecastSpec:
 
 @dataclass(frozen=True)
 class Remedy:
-    """Left at their defaults, these are as configured."""
+    """A change that saves memory. A field at its default is as the setup has it."""
 
     rows: int = 0
     checkpointing: bool = False
@@ -65,11 +67,13 @@ def remedies(
     if split == "train":
         trained = sum(p.numel() for p in live.model.parameters() if p.requires_grad)
         can = getattr(live.model, "supports_gradient_checkpointing", False)
-        options["checkpointing"] = [True] * (
-            can and not huggingface.checkpointing_switches(live.model)
+        options["checkpointing"] = (
+            [True] if can and not huggingface.checkpointing_switches(live.model) else []
         )
         options["length"] = [n for n in (spec.length // 4, spec.length // 2) if n >= _LEAST_LENGTH]
-        options["small_optimizer"] = [True] * (parts.get("optimizer state", 0) >= 7 * trained)
+        options["small_optimizer"] = (
+            [True] if parts.get("optimizer state", 0) >= 7 * trained else []
+        )
     options = {name: values for name, values in options.items() if values}
     piled = Remedy()
     for is_piling in (False, True):

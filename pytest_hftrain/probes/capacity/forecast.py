@@ -28,6 +28,7 @@ class Forecast:
 
 
 def sharding(setup: Setup) -> str:
+    """Return the name of what spreads the model over several devices, if anything does."""
     training, substitutes = setup.training, setup.sandbox.substitutes
     places = set(getattr(training.model, "hf_device_map", {}).values())
     if substitutes.spreads_the_model or len(places) > 1:

@@ -27,6 +27,8 @@ _HARMLESS = 1e-4
 
 @dataclass
 class Reload:
+    """How a checkpoint that was loaded back differs from the trained model."""
+
     way: str = ""
     lost: list[str] = field(default_factory=list)
     """Trained weights that did not come back."""

@@ -21,6 +21,8 @@ from pytest_hftrain.util.patches import Patches
 
 @dataclass
 class Replay:
+    """How a second run of the rehearsal's last steps differs from the first."""
+
     loss_gap: float = 0.0
     """The greatest relative difference between the losses of the same step."""
     weight_gap: float = 0.0
@@ -57,7 +59,7 @@ def resumed(setup: Setup) -> Replay:
 
 @probe("repeating the unbroken run")
 def repeated(setup: Setup) -> Replay:
-    """The control: how far two runs differ that should not differ at all."""
+    """Return the control: how far two runs differ that should not differ at all."""
     return _replay(setup, resume=False)
 
 

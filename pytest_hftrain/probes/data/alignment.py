@@ -29,7 +29,7 @@ def unequal_columns(setup: Setup) -> list[Scan]:
     """
     task = trace.task(setup)
     found = examples.sample(setup, train_split(setup)).examples[:50]
-    along = [task.mask, *_ALONG_THE_TOKENS, *[task.targets] * task.per_token]
+    along = [task.mask, *_ALONG_THE_TOKENS, *([task.targets] if task.per_token else [])]
     along += ["attention_mask"] if task.tokens == "input_ids" else []
     scans = []
     for name in dict.fromkeys(along) if task.tokens else ():
@@ -77,6 +77,8 @@ def tags_end_early(setup: Setup, split: Split) -> list[int]:
 
 @dataclass(frozen=True)
 class Offset:
+    """The shift at which the labels best match the input tokens."""
+
     ahead: int
     """How many places after a label its token stands in the input."""
     share: float
@@ -95,7 +97,7 @@ def label_offset(rows: list[Tokens]) -> Offset | None:
 
 
 def decoder_offset(setup: Setup, split: Split) -> Offset | None:
-    """The same for `decoder_input_ids`, where the batch brings its own."""
+    """Return how far `decoder_input_ids` are shifted from the labels, if the batch has any."""
     rows = []
     for tokens in sequences.sampled(setup, split)[:200]:
         given = examples.sampled_row(setup, split, tokens.row).columns.get("decoder_input_ids")
@@ -107,11 +109,12 @@ def decoder_offset(setup: Setup, split: Split) -> Offset | None:
 
 
 def copies_of_the_input(rows: list[Tokens]) -> float:
+    """Return the share of rows whose targets are their input."""
     return float(np.mean([np.array_equal(t.ids[t.real], t.targets) for t in rows]))
 
 
 def names_in_the_text(setup: Setup, rows: list[Tokens], names: list[str]) -> bool:
-    """Whether every row's text holds the name of its own class, and of no other."""
+    """Return whether every row's text holds the name of its own class, and of no other."""
     tokenizer = tokenizing.tokenizer(setup)
     rows = [t for t in rows[:200] if len(t.labels) == 1 and 0 <= t.labels[0] < len(names)]
     if tokenizer is None or len(rows) < 20 or min(map(len, names), default=0) < 3:

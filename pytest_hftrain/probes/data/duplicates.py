@@ -24,13 +24,15 @@ _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True)
 class Hashes:
+    """A hash of each row's input, with its label where it has one class."""
+
     rows: Array
     inputs: Array
     labels: Array | None = None
 
 
 def hash_rows(values: Ragged, mask: Ragged | None = None) -> Array:
-    """Leave out padding and the width of the integers, in which splits may differ."""
+    """Return a hash of each row, without its padding or the width of its integers."""
     flat, offsets = values.values, values.offsets
     if mask is not None and len(mask.values) == len(flat) and not mask.values.all():
         real = mask.values != 0
@@ -121,7 +123,7 @@ def as_given_to_the_model(setup: Setup, split: Split) -> Hashes | None:
 
 @probe("hashing the stored texts and files")
 def before_the_transform(setup: Setup, split: Split) -> Hashes | None:
-    """Augmentation makes every reading of a row differ, but the table holds it as it is."""
+    """Return hashes of the stored rows, which augmentation has not made to differ."""
     stored = Stored.of(split.rows)
     if stored is None or not inputs.has_transform(split):
         return None
@@ -145,6 +147,8 @@ def hash_objects(column: pa.Array) -> Array:
 
 @dataclass(frozen=True)
 class Overlap:
+    """The rows of an evaluation set that are training rows too."""
+
     rows: list[int]
     """The evaluation's first rows that are training rows too."""
     training_row: int
@@ -180,6 +184,8 @@ def overlap(setup: Setup, split: Split) -> Overlap | None:
 
 @dataclass(frozen=True)
 class Conflicts:
+    """The training rows that share their input and not their label."""
+
     examined: int
     distinct: int
     count: int

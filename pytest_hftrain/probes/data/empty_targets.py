@@ -14,6 +14,7 @@ from pytest_hftrain.tasks.task import IGNORE, Pairs, Span, Transcription
 
 @probe("looking for rows without a target")
 def without_targets(setup: Setup, split: Split) -> Hits | None:
+    """Return the rows whose every target is masked; None where none can be."""
     task = trace.task(setup)
     if isinstance(task, Pairs):
         return (

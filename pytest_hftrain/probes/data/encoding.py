@@ -17,6 +17,8 @@ from pytest_hftrain.step import trace
 
 @dataclass(frozen=True)
 class Truncation:
+    """The sampled rows that were cut at a length limit."""
+
     limit: int
     rows: list[int]
     examined: int
@@ -37,8 +39,10 @@ def _cut(
 
 
 def truncation(setup: Setup, split: Split) -> Truncation | None:
-    """Cut rows pile up at the greatest length. That they were cut is known from a tokenizer seen
-    to cut there, or from answers that do not end, where shorter rows' do.
+    """Return the rows that were cut short, if any were.
+
+    Cut rows pile up at the greatest length. That they were cut is known from a tokenizer seen to
+    cut there, or from answers that do not end, where shorter rows' do.
     """
     task, rows = trace.task(setup), sequences.sampled(setup, split)
     if not rows or getattr(setup.training.arguments, "packing", False):  # packs are full by design
@@ -78,6 +82,8 @@ def truncation(setup: Setup, split: Split) -> Truncation | None:
 
 @dataclass(frozen=True)
 class Unknown:
+    """How much of the sampled text is the unknown token."""
+
     in_targets: bool
     token_share: float
     rows: list[int]
@@ -114,6 +120,8 @@ def unknown_tokens(setup: Setup, split: Split) -> Unknown | None:
 
 @dataclass(frozen=True)
 class Doubled:
+    """A special token that rows have twice, and where."""
+
     token: int
     where: str
     rows: list[int]

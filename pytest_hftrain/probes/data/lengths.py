@@ -23,6 +23,8 @@ _LONGEST_TRIAL = 8192
 
 @dataclass(frozen=True)
 class Limit:
+    """The most tokens that the model takes in one column."""
+
     column: str
     tokens: int
     table: Positions | None = None
@@ -33,6 +35,8 @@ class Limit:
 
 @dataclass(frozen=True)
 class Lengths:
+    """One column's rows, measured against its limit."""
+
     limit: Limit | None
     column: str
     longest: int
@@ -116,7 +120,7 @@ def _fullest_breaks(setup: Setup, column: str, limit: Limit, found: Scan) -> boo
 
 
 def _limit_by_trial(setup: Setup, column: str, width: int, row: int, split: Split) -> Limit | None:
-    """For a model that states no limit: if its longest row raises, find where that begins."""
+    """Return the length from which rows raise, for a model that states no limit."""
     traced = trace.trace(setup)
     states_limits = hasattr(getattr(setup.training.model, "config", None), "model_type")
     if states_limits or traced.raised or not traced.may_crop or width > _LONGEST_TRIAL:

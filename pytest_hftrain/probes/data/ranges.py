@@ -46,6 +46,7 @@ class Scan:
 
 
 def scan(setup: Setup, columns: Sequence[str], rule: Rule, padding: bool = False) -> Scan:
+    """Apply a rule to every split and, with `padding`, also to a padded batch."""
     found = Scan(columns[0])
     for split in usable_splits(setup):
         name = columns[0].removeprefix(examples.LOADED)
@@ -88,6 +89,7 @@ def confirms(setup: Setup, found: Scan, outcome: Raised | bool | None) -> bool:
 
 @probe("trying a suspect row on the model")
 def raises(setup: Setup, split: Split, rows: tuple[int, ...], width: int | None) -> Raised | None:
+    """Return what the model raises on these rows, behind the guard."""
     batch = small_batches.at_a_size_that_runs(setup, split, rows)
     if isinstance(batch, Raised):
         return batch
@@ -119,6 +121,7 @@ def heads(setup: Setup) -> list[Head]:
 
 @probe("reading the targets of every row")
 def beyond_reach(setup: Setup, column: str, source: str) -> Scan:
+    """Scan for targets that the bounded function `source` cannot give."""
     low, high = BOUNDS.get(source, (-np.inf, np.inf))
     return scan(
         setup, [column], lambda row: row.any((row.values < low - 0.01) | (row.values > high + 0.01))
@@ -127,6 +130,7 @@ def beyond_reach(setup: Setup, column: str, source: str) -> Scan:
 
 @probe("reading the spans of every row")
 def stray_spans(setup: Setup, ignore: int | None) -> Scan | None:
+    """Scan for answer spans outside their row; None where the task has no spans."""
     task = trace.task(setup)
     if not isinstance(task, Span) or not task.tokens:
         return None
@@ -145,6 +149,7 @@ def stray_spans(setup: Setup, ignore: int | None) -> Scan | None:
 
 @probe("reading the labels of every row")
 def stray_probabilities(setup: Setup) -> Scan | None:
+    """Scan for multi-label rows of the wrong length or range; None in other tasks."""
     task = trace.task(setup)
     if not isinstance(task, MultiLabel) or not task.targets:
         return None
@@ -157,7 +162,10 @@ def stray_probabilities(setup: Setup) -> Scan | None:
 
 
 def rewards_negative(setup: Setup, found: Scan) -> bool:
-    """Whether a negative label reaches the cross-entropy: a loss of the user's may mask it."""
+    """Return whether a negative label reaches the cross-entropy.
+
+    A loss of the user's may mask it.
+    """
     hits = found.broken[0]
     batch = hits.split.batch(hits.rows[:1] * hits.split.batch_size)
 

@@ -37,7 +37,7 @@ def show(setup: Setup) -> list[dict[str, Any]]:
 
 
 def _rows(setup: Setup, split: Split) -> list[dict[str, Any]]:
-    """The first row, the shortest and the longest, padded as they are when they share a batch."""
+    """Return the first, the shortest and the longest row, padded as in one batch."""
     if not setup.settings.quote_rows:
         return []
     ordered = examples.by_size(setup, split)

@@ -22,6 +22,8 @@ _COMPARED = 20
 
 @dataclass(frozen=True)
 class Oddity:
+    """How a row that fails to load differs from those that load."""
+
     text: str
     fix: str
     value: str = ""
@@ -38,7 +40,7 @@ def load(setup: Setup, split: Split) -> Reading:
 
 
 def _is_plain_table(setup: Setup, split: Split, example: Example) -> bool:
-    """Whether the rows are stored numbers, from which the collator makes nothing new but masks."""
+    """Return whether the rows are stored numbers, to which the collator adds only masks."""
     stored = Stored.of(split.rows)
     if not stored or inputs.has_transform(split) or stored.numeric != split.rows.column_names:
         return False
@@ -47,7 +49,7 @@ def _is_plain_table(setup: Setup, split: Split, example: Example) -> bool:
 
 
 def understates_its_length(setup: Setup, split: Split) -> bool:
-    """Whether a data set with as few rows as an example has keys has more rows, and an end."""
+    """Return whether a data set whose `len` is tiny has later rows too, and an end."""
     if split.is_stream or Stored.of(split.rows) or len(split) > 6:
         return False
     beyond, far = (setup.attempt(lambda n=n: split.rows[n]) for n in (len(split), 10**12))  # type: ignore[misc]

@@ -25,7 +25,7 @@ from pytest_hftrain.step.live import LiveStep, attempt_in_training
 
 
 def float_columns(setup: Setup) -> list[str]:
-    """An additive attention mask holds -inf by design."""
+    """Return the columns of floats but masks: an additive one holds -inf by design."""
     firsts = [
         e for split in usable_splits(setup) for e in examples.sample(setup, split).examples[:8]
     ]
@@ -39,7 +39,10 @@ def not_finite(setup: Setup, column: str) -> Scan:
 
 
 def spreads(setup: Setup, found: Scan) -> bool:
-    """Whether the first offender spoils the loss or a gradient: a loss may mask missing targets."""
+    """Return whether the first offender spoils the loss or a gradient.
+
+    A loss may mask missing targets.
+    """
     split, row = found.broken[0].split, found.broken[0].rows[0]
     others = [e.row for e in examples.by_size(setup, split) if e.row not in found.broken[0].rows]
     batch = small_batches.at_a_size_that_runs(
@@ -58,7 +61,7 @@ def spreads(setup: Setup, found: Scan) -> bool:
 
 
 def rows_lacking_a_column(setup: Setup, split: Split) -> tuple[str, list[int]] | None:
-    """The default collator leaves out a column whose value is None."""
+    """Return a column that some rows lack, and those rows. Collators leave out a None."""
     found = examples.sample(setup, split).examples
     counts = Counter(name for example in found for name in example.columns)
     task = trace.task(setup)
@@ -70,7 +73,7 @@ def rows_lacking_a_column(setup: Setup, split: Split) -> tuple[str, list[int]] |
 
 @dataclass(frozen=True)
 class Scale:
-    """Of one column of images or audio, the median over the sampled rows."""
+    """The range of one column of images or audio: the median over the sampled rows."""
 
     column: str
     is_image: bool

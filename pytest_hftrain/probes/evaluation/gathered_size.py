@@ -19,6 +19,8 @@ _DEFAULT_NEW_TOKENS = 20
 
 @dataclass(frozen=True)
 class Gathered:
+    """The predictions that an evaluation of a whole split would keep."""
+
     split: Split
     byte_count: float
     shape: tuple[int, ...]
@@ -67,6 +69,8 @@ def gathered_outputs(setup: Setup) -> list[Gathered]:
 
 @dataclass(frozen=True)
 class Allowance:
+    """The tokens that generation may write, and the references that are longer."""
+
     split: Split
     tokens: int
     setting: str

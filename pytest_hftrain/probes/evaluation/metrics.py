@@ -32,6 +32,8 @@ _SURE = 12.0
 
 @dataclass(frozen=True)
 class Trial:
+    """What `compute_metrics` gives for perfect predictions, and for wrong ones."""
+
     perfect: Scores
     wrong: Scores
     reads_labels: bool

@@ -26,6 +26,8 @@ from pytest_hftrain.util.seeds import seeded
 
 @dataclass(frozen=True)
 class Repeat:
+    """How far two evaluations of one batch differ, and why."""
+
     change: float
     operation: str = ""
     """The first that drew random numbers."""
@@ -61,7 +63,7 @@ class _Draws(TorchFunctionMode):
 
 
 def _batch(setup: Setup) -> Any:
-    """Evaluation rows may bring along what the model draws for itself in training."""
+    """Return a batch of evaluation rows, which may bring what training draws at random."""
     for split in evaluation.evaluation_splits(setup)[:1]:
         rows = small_batches.telling_rows(setup, split)[: evaluation.batch_size(setup, split)]
         if rows and not isinstance(

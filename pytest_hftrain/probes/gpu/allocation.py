@@ -30,7 +30,7 @@ class _Readings(Observer):
 
 @probe("reading the allocator from step to step")
 def growth(setup: Setup) -> dict[str, Growth]:
-    """One update is repeated, so that no batch is longer than another."""
+    """Return each GPU's growth in allocated bytes, while one update is repeated."""
     run, steps = rehearsal.rehearse(setup), leaks.growth(setup).steps
     if not run.updates:
         raise CannotJudge("The trainer generates its own batches, which differ in length.")

@@ -19,6 +19,8 @@ from pytest_hftrain.step.live import LiveStep, attempt_in_training
 
 @dataclass(frozen=True)
 class Use:
+    """The peak of one GPU's memory, and the room that it has."""
+
     gpu: str
     peak: int
     room: int
@@ -26,6 +28,8 @@ class Use:
 
 @dataclass(frozen=True)
 class Fit:
+    """How many of a split's longest rows fit in one batch."""
+
     split: Split
     rows: list[int]
     largest: int

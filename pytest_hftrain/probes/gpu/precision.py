@@ -32,11 +32,13 @@ def description(training: Training) -> list[str]:
     names = {"uint8": "4-bit", "int8": "8-bit"}
     found = [f"{name}=True" for name in ("fp16", "bf16", "tf32") if getattr(arguments, name, None)]
     found += sorted(f"{names.get(kind, kind)} weights" for kind in kinds)
-    return found + ["torch.compile"] * bool(getattr(arguments, "torch_compile", False))
+    return found + (["torch.compile"] if getattr(arguments, "torch_compile", False) else [])
 
 
 @dataclass
 class Steps:
+    """What a few steps under the configured precision did."""
+
     losses: list[float] = field(default_factory=list)
     applied: int = 0
     """The steps that the loss scaler did not skip."""
@@ -77,6 +79,8 @@ def steps(setup: Setup) -> Steps:
 
 @dataclass(frozen=True)
 class PrecisionGap:
+    """How far one step departs from the same step in float32."""
+
     loss: float
     full_loss: float
     gradient_apart: float

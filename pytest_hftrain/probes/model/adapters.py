@@ -23,6 +23,8 @@ _MOST_TOKENS_COMPARED = 2000
 
 @dataclass
 class Adapter:
+    """One active PEFT adapter."""
+
     name: str
     config: Any
     parameters: dict[str, int] = field(default_factory=dict)
@@ -35,6 +37,8 @@ class Adapter:
 
 @dataclass
 class Peft:
+    """The state of a model's adapters."""
+
     active: list[Adapter] = field(default_factory=list)
     lacks_wrapper: bool = False
     """Whether the model holds adapter layers that nothing would save as an adapter."""
@@ -143,6 +147,8 @@ def ineffective_freezes(setup: Setup) -> list[tuple[str, str]]:
 
 @dataclass(frozen=True)
 class Untrained:
+    """Target tokens whose frozen output rows were never trained."""
+
     tokens: list[int]
     are_indistinct: bool
     """False where the rows are merely new: added after loading, with random values."""

@@ -26,6 +26,8 @@ _LEAVING_THE_GRAPH = {
 
 @dataclass(frozen=True)
 class GraphBreak:
+    """The operation that keeps the gradient from a parameter."""
+
     kind: Literal["reentrant", "no_grad", "detached"]
     operation: str
     parameter: str
@@ -92,6 +94,8 @@ def cut_before(setup: Setup, parameters: frozenset[str]) -> GraphBreak | None:
 
 @dataclass(frozen=True)
 class Blowup:
+    """The first operation whose result is not finite."""
+
     operation: str
     module: str
     frames: tuple[Frame, ...]
@@ -151,7 +155,7 @@ def _not_finite(model: Any) -> Iterator[str]:
 
 @probe("looking for the operation whose gradient is not finite")
 def backward_blowup(setup: Setup) -> Raised | None:
-    """Torch's anomaly mode raises with the name of the operation."""
+    """Return what torch's anomaly mode raises, which names the operation."""
     batch = small_batches.first_batch(setup)
 
     def run(live: LiveStep) -> None:

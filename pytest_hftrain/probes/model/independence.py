@@ -74,7 +74,7 @@ def padding_effect(setup: Setup, split: Split, rows: tuple[int, ...], index: int
 
 @probe("changing the model's pad id")
 def reads_pad_id(setup: Setup) -> bool:
-    """Whether the scores of a padded batch depend on `config.pad_token_id`."""
+    """Return whether the scores of a padded batch depend on `config.pad_token_id`."""
     split = train_split(setup)
     ordered = examples.by_size(setup, split)
     batch = setup.attempt(
@@ -160,7 +160,7 @@ def _other_tokens(batch: Any, task: Task, places: slice) -> Any:
 
 @probe("changing a row's later tokens")
 def future_effect(setup: Setup) -> Effect | None:
-    """Only positions that predict a target count: a prompt may be read in both directions."""
+    """Return how far later tokens change the scores of targets. A prompt may look ahead."""
     task = trace.task(setup)
     if not isinstance(task, NextToken) or not task.tokens:
         return None
@@ -178,7 +178,10 @@ def future_effect(setup: Setup) -> Effect | None:
 
 @probe("changing one of two packed examples")
 def neighbour_effect(setup: Setup) -> Effect | None:
-    """Examples are packed where positions restart in a row, or a collator joins rows into one."""
+    """Return how far one packed example changes the scores of the next.
+
+    Examples are packed where positions restart in a row, or a collator joins rows into one.
+    """
     task, split = trace.task(setup), train_split(setup)
     if not isinstance(task, NextToken) or not task.tokens:
         return None
@@ -212,6 +215,6 @@ def neighbour_effect(setup: Setup) -> Effect | None:
 
 
 def has_own_code(setup: Setup) -> bool:
-    """Whether the user wrote any of the model. Some stock ones mix padding in by design."""
+    """Return whether the user wrote any of the model. Some stock ones mix padding in by design."""
     kinds = {type(module).__module__.partition(".")[0] for module in setup.training.model.modules()}
     return not kinds <= {"torch", "transformers", "peft", "bitsandbytes"}

@@ -35,6 +35,8 @@ _MARGIN = 4.0
 
 @dataclass
 class Objective:
+    """The loss under right and wrong answers, as far as each could be measured."""
+
     right: float | None = None
     """The loss where the scores give the batch's own targets."""
     wrong: float | None = None
@@ -80,7 +82,10 @@ def _examine(task: Task, batch: Any, found: Objective, live: LiveStep) -> None:
 def _swap_scores(
     task: Task, batch: Any, first: Pass, swap: ScoreOverride, found: Objective
 ) -> None:
-    """The scores stay and the targets change, so that terms of the loss without targets cancel."""
+    """Take the loss of perfect scores against right, wrong and shuffled targets.
+
+    The scores stay and the targets change, so that terms of the loss without targets cancel.
+    """
     assert first.scores is not None
     scores = first.scores.detach().float()
     margin = _MARGIN + (task.chance_loss() or 0) * task.picks_class
@@ -108,6 +113,7 @@ def _swap_scores(
 
 
 def as_the_model_gives(logits: torch.Tensor, squashing: str) -> torch.Tensor:
+    """Return logits after the activation that the model's own scores come out of."""
     squash = {"softmax": F.softmax, "log_softmax": F.log_softmax}.get(squashing)
     return squash(logits, -1) if squash else logits.sigmoid() if squashing == "sigmoid" else logits
 
@@ -185,7 +191,10 @@ def _compare_with_reference(
     live: LiveStep,
     found: Objective,
 ) -> None:
-    """A reference is another model, or the same one without its adapter, run without gradients."""
+    """Measure how far the policy starts from its reference.
+
+    A reference is another model, or the same one without its adapter, run without gradients.
+    """
     if not task.answers or first.call is None:
         return
     ids = first.batch[task.tokens]

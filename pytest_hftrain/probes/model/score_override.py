@@ -45,7 +45,7 @@ class _Results(TorchFunctionMode):
 
 class ScoreOverride:
     def __init__(self, live: LiveStep, batch: Any, first: Pass, in_two_parts: bool) -> None:
-        """The start and end scores of a span are `in_two_parts`."""
+        """Find the operation that makes the scores; those of a span come `in_two_parts`."""
         self._live, self._in_two_parts = live, in_two_parts
         assert first.scores is not None
         parts = self._parts(first.scores.detach().cpu())

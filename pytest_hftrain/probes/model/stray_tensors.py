@@ -26,6 +26,8 @@ _MOVES_IF_CUDA = re.compile(
 
 @dataclass(frozen=True)
 class Stray:
+    """A tensor that would be on another device than the operation needs."""
+
     kind: str
     """As `Misplaced` has it: "mixed", "indexed", "numpy" or "lengths"."""
     operation: str
@@ -71,7 +73,9 @@ def stray(setup: Setup) -> Stray | None:
 def _describe(setup: Setup, training: Training, fault: Misplaced) -> Stray:
     stack = traceback.extract_tb(fault.__traceback__)
     origin = fault.place if isinstance(fault.place, Host) else Host()
-    made = [traceback.FrameSummary(origin.file, origin.line, origin.function)] * bool(origin.file)
+    made = (
+        [traceback.FrameSummary(origin.file, origin.line, origin.function)] if origin.file else []
+    )
     files = {frame.filename for frame in (*stack, *made) if is_users(frame.filename)}
     storage = fault.stray.untyped_storage()
     holders = [

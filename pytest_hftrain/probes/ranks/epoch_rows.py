@@ -20,6 +20,8 @@ _MOST_ROWS, _MOST_HASHED, _MOST_STREAM_BATCHES = 200_000, 20_000, 200
 
 @dataclass(frozen=True)
 class Epoch:
+    """The rows that one process draws in an epoch."""
+
     keys: list[int]
     """One for each row or, of a stream, for each batch. Equal content has equal keys."""
     rows: int
@@ -43,7 +45,7 @@ def follow(training: Training) -> Epoch:
 
 
 def _keys(data: Any, numbers: list[int]) -> list[int]:
-    """By content where that is cheap, as each process may have shuffled or cut the data itself."""
+    """Return a key for each row: its content where that is cheap, as ranks may reorder the data."""
     stored = Stored.of(data)
     if stored and len(data) <= _MOST_HASHED:
         return [_digest(row) for row in stored.take(numbers).to_pylist()]

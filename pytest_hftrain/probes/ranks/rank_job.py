@@ -31,6 +31,8 @@ _TOKENS_A_BATCH = 1024
 
 @dataclass(frozen=True)
 class RankSpec:
+    """What each rank is told by the process that starts them."""
+
     may_crop: bool
     evaluation_rows: Mapping[str, list[int]]
     evaluation_batch_size: int | None
@@ -43,6 +45,8 @@ class RankSpec:
 
 @dataclass
 class RankFacts:
+    """What one rank saw."""
+
     steps: int = 0
     started: bool = False
     is_sharded: bool = False
@@ -113,7 +117,7 @@ def _train(
     facts: RankFacts,
     folder: str,
 ) -> None:
-    """The loader and its batch size stay: which weights go unused can depend on them."""
+    """Take a few steps from the real loader: which weights go unused can depend on its batches."""
 
     def step(original: Callable[..., Any], model: Any, batch: Any, /, *args: Any, **kw: Any) -> Any:
         if spec.may_crop and volume(batch) > _TOKENS_A_BATCH:

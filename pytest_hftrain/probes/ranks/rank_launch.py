@@ -32,6 +32,8 @@ _FROM_A_LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe")
 
 @dataclass
 class Reference:
+    """The gradients that one process gets from the rows of all ranks."""
+
     batches: list[Any] = field(default_factory=list)
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
     gradients: list[torch.Tensor] = field(default_factory=list)

@@ -18,6 +18,7 @@ _ROWS_HASHED = 64
 
 
 def describe(setup: Setup) -> dict[str, Any]:
+    """Return the names, revision and fingerprints of the model and the data."""
     training = setup.training
     loads = setup.sandbox.loads.within(training.model)
     evaluation = training.eval_data

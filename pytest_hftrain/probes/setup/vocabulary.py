@@ -26,6 +26,8 @@ _TOKENIZER_FILES = (
 
 @dataclass(frozen=True)
 class VocabularyMatch:
+    """How far the setup's tokenizer agrees with the checkpoint's."""
+
     source: str
     share: float
     """Of the data's ids that the checkpoint has, the share that mean something else to it."""

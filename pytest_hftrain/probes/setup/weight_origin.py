@@ -16,6 +16,8 @@ from pytest_hftrain.training.interface import Training
 
 @dataclass(frozen=True)
 class Provenance:
+    """Which of a model's weights one call of `from_pretrained` supplied."""
+
     load: Load
     source: str
     kind: str
@@ -68,7 +70,7 @@ def provenance(setup: Setup) -> list[Provenance]:
 
 
 def _is_unrelated(now: torch.Tensor, before: torch.Tensor) -> bool:
-    """Casting, merging an adapter and further tuning all leave a matrix close to what it was."""
+    """Return whether a matrix was drawn anew. Casting, merging and tuning leave it close."""
     return (
         now.shape == before.shape
         and bool(before.norm() > 0)

@@ -100,7 +100,10 @@ def weighting(setup: Setup) -> Effect | None:
 
 @probe("comparing gradients with and without checkpointing")
 def checkpointing(setup: Setup) -> Effect | None:
-    """Dropout stays on: recomputing it with other random numbers is one of the faults."""
+    """Return how far checkpointing changes the gradient; None where it is off.
+
+    Dropout stays on: recomputing it with other random numbers is one of the faults.
+    """
     batch = small_batches.first_batch(setup)
 
     def run(live: LiveStep) -> Effect | None:
@@ -123,7 +126,7 @@ def checkpointing(setup: Setup) -> Effect | None:
 
 @probe("stepping the optimizer on a gradient and on its multiple")
 def ignores_scale(setup: Setup) -> bool:
-    """Whether a constant factor on the gradient drops out of the update, as under Adam."""
+    """Return whether a factor on the gradient drops out of the update, as under Adam."""
     batch, rates = small_batches.first_batch(setup), schedule.peaks(setup)
 
     def update_size(factor: float, live: LiveStep) -> float:

@@ -24,6 +24,8 @@ _SCALARS = 64
 
 @dataclass(frozen=True)
 class Growth:
+    """How fast memory grows, and for how long."""
+
     per_step: float
     """Bytes, scaled to the configured batch."""
     steps: int

@@ -39,6 +39,8 @@ _ENOUGH_DROP, _ENOUGH_FOR_ANSWERS = 0.9, 0.5
 
 @dataclass
 class Attempt:
+    """One try at learning a batch, and how far it got."""
+
     rows: int
     unfrozen: bool
     most_boost: float
@@ -112,7 +114,7 @@ def attempts(setup: Setup) -> list[Attempt]:
 
 
 def _affordable_batch(setup: Setup) -> int:
-    """One row a batch shows nothing, so take more if the collator can join them."""
+    """Return four rows if the collator can join them, as one row shows nothing."""
     try:
         small_batches.batch_of(setup, small_batches.rows(setup, 4), _WIDTH)
     except CannotJudge:
@@ -216,7 +218,7 @@ def _learn(
 
 
 def _spare_large_tables(model: Any) -> None:
-    """A vocabulary's rows take most of a step's time, and the layers between can learn without."""
+    """Freeze the vocabulary's tables, which take most of a step's time, if layers are left."""
     trained = [p for p in model.parameters() if p.requires_grad]
     tables = {id(p) for p in trained if p.ndim == 2 and len(p) > _LARGE_VOCABULARY}
     if sum(p.ndim > 1 and id(p) not in tables for p in trained) >= 4:

@@ -53,7 +53,7 @@ _ANSWERS = {
 
 
 def answer_queries(patches: Patches, note: Callable[[str], None]) -> None:
-    """Libraries get the truth, and so does `is_available`."""
+    """Answer the user's questions to CUDA as a GPU would. Libraries get the truth."""
 
     def answer(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not is_users(sys._getframe(2).f_code.co_filename) or not lacks_gpu():
@@ -79,6 +79,8 @@ def answer_queries(patches: Patches, note: Callable[[str], None]) -> None:
 
 
 class StayOnCpu(TorchFunctionMode):
+    """Keeps on the CPU whatever is moved to a GPU that is not there."""
+
     def __init__(self, note: Callable[[str], None]) -> None:
         super().__init__()
         self._note = note
@@ -109,7 +111,7 @@ class StayOnCpu(TorchFunctionMode):
 
     @contextlib.contextmanager
     def if_needed(self, sources: Sources) -> Iterator[None]:
-        """A mode slows every operation, so after the build it serves only code that names CUDA."""
+        """Enter the mode only for code that names CUDA, as it slows every operation."""
         if self._is_needed is None:
             self._is_needed = any(map(_GPU.search, sources.texts())) and lacks_gpu()
         with Patches() as patches:

@@ -52,7 +52,7 @@ class Misplaced(BaseException):
 
 
 class Placement(TorchFunctionMode):
-    """Only takes notes while the trainer is built. The one from `on_a_card` also raises."""
+    """Notes each tensor's device. The one from `on_a_gpu` also raises where they are mixed."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class Placement(TorchFunctionMode):
         self._enforces = False
 
     def on_a_gpu(self, devices: Iterable[torch.device]) -> Placement:
-        """`devices` are the very objects that stand for the GPU: all equal the CPU's here."""
+        """Return a copy that enforces devices, for which these very objects stand for the GPU."""
         enforcing = Placement()
         enforcing._places.update(self._places)
         enforcing._devices = {id(device): (device, "gpu") for device in devices}

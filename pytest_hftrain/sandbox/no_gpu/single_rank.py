@@ -53,7 +53,7 @@ def _is_asked_by_the_program() -> bool:
 def _variable(
     original: Callable[..., Any], environ: Any, key: str, *rest: Any, **named: Any
 ) -> Any:
-    """A program that gives a default can run without a launcher, and is left to."""
+    """Answer for a launcher's variable, unless the program gives a default and so needs none."""
     has_default = any(value is not None for value in (*rest, *named.values()))
     if key in _VARIABLES and not has_default and _is_asked_by_the_program():
         return _VARIABLES[key]

@@ -28,6 +28,8 @@ _NAMES_A_RECIPE = re.compile(
 
 @dataclass(frozen=True)
 class Key:
+    """One key of a recipe or command line."""
+
     value: Any
     origin: str
     was_left: bool

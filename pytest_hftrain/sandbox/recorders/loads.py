@@ -14,6 +14,8 @@ from pytest_hftrain.util.patches import Patches
 
 @dataclass(frozen=True)
 class Load:
+    """One call of `from_pretrained`, and what it supplied."""
+
     model: weakref.ref[Any]
     source: str
     revision: str | None
@@ -33,6 +35,8 @@ class Load:
 
 @dataclass(frozen=True)
 class StateLoad:
+    """One call of `load_state_dict`, and what it left out."""
+
     module: weakref.ref[Any]
     given: int
     missing: list[str]

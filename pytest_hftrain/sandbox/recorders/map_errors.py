@@ -34,7 +34,7 @@ def install(patches: Patches) -> None:
 
 
 def bad_row(error: BaseException) -> BadRow | None:
-    """The search is put off until now, as the program may have caught the error."""
+    """Return the row that raised. It is sought only now, as the program may catch the error."""
     search = vars(error).get("hftrain_search")
     return search() if search else None
 

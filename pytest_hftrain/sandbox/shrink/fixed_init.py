@@ -11,7 +11,7 @@ _DEVIATION = 0.02
 
 
 def give_fixed_values(parameters: Iterable[torch.Tensor]) -> None:
-    """The values follow from the shape alone, as names and their order change between releases."""
+    """Set values that follow from the shape alone, as names and order change with releases."""
     for parameter in parameters:
         if parameter.numel() and parameter.min() != parameter.max():
             stream = np.random.RandomState([*parameter.shape, 1])  # NumPy has frozen this one

@@ -33,6 +33,8 @@ _OF_THE_MODEL = (
 
 @dataclass(frozen=True)
 class Request:
+    """The class, source and config that a call of `from_pretrained` asks for."""
+
     kind: Any
     source: str
     config: Any

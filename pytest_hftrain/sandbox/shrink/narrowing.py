@@ -59,7 +59,7 @@ def sizes(config: Any) -> dict[tuple[int, str], int]:
 
 
 def narrow(config: Any, least_head_width: int | None, keeps_depth: bool) -> None:
-    """Without a `least_head_width`, the widths stay."""
+    """Make a config small, in place. Without a `least_head_width`, the widths stay."""
     every = list(towers(config))
     text = vars(config).get("text_config") or config
     main, factors = _first(text, _MAIN_WIDTHS), {}
@@ -153,7 +153,7 @@ def _divided(value: int, factor: int, is_head: bool) -> int:
 
 
 def _rope(key: str, value: Any, factor: int) -> Any:
-    """Some settings list one value, or one share, for each pair of a head's dimensions."""
+    """Return a rotary setting for a narrower head: some have a value for each dimension."""
     if key in ("short_factor", "long_factor") and isinstance(value, list):
         return value[: len(value) // factor]
     if key == "mrope_section":

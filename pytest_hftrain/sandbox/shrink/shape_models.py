@@ -1,4 +1,4 @@
-"""Has `from_pretrained` give the real, full-size model as shape-only tensors, with no weights read."""
+"""Has `from_pretrained` give the full-size model as shape-only tensors, reading no weights."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ _NOTHING_MISSING: dict[str, list[str]] = {
 
 
 def _quantize(model: Any, settings: Any, dtype: torch.dtype) -> None:
-    """bitsandbytes' own layers and operators run, so their buffers and temporaries are counted."""
+    """Put in bitsandbytes' own layers, so that their buffers and temporaries are counted."""
     settings.llm_int8_threshold = 0.0  # outliers depend on values
     quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=False)
     quantizer.preprocess_model(model=model, device_map={"": "cpu"}, keep_in_fp32_modules=[])

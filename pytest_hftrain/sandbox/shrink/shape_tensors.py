@@ -33,7 +33,7 @@ class ShapeOnlyMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.covers_every_tensor = False
-        """Whether any large float result is a shape-only tensor, and not only what comes of new weights."""
+        """Whether any large float result is shape-only, and not only what comes of new weights."""
         self._storages: Any = WeakIdKeyDictionary()
         self._results: dict[Any, Any] = {}
         self._file: Any = b""
@@ -91,7 +91,7 @@ class ShapeOnlyMode(TorchDispatchMode):
         return tree_map(self._embody, self._shapes(func, args, kwargs))
 
     def _shapes(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Layers repeat, and many meta kernels are slow Python, so results are remembered."""
+        """Return the shapes of a result. They are remembered, as many meta kernels are slow."""
         if func is aten.index.Tensor:
             args = (args[0], [part for index in args[1] for part in _as_numbers(index)])
         key = (func, _signature(args), _signature(list(kwargs.items())), torch.get_default_dtype())

@@ -49,7 +49,7 @@ class StandIns:
         patches.when_imported("transformers.modeling_utils", on_models)
 
     def at_a_depth_that_works(self, build: Callable[[], Any]) -> Any:
-        """A program that counts on layers which were cut gets them all, narrow."""
+        """Build the setup, and again with every layer if it counts on some that were cut."""
         try:
             trainer = build()
             if (

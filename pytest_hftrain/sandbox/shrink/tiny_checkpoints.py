@@ -30,11 +30,11 @@ _known: dict[str, tuple[Way, str]] = {}
 
 
 class Obstacle(Exception):
-    """No stand-in can be made. It says nothing of the setup."""
+    """Raised where no stand-in can be made. It says nothing of the setup."""
 
 
 def is_one(source: Any) -> bool:
-    """Whether a folder was saved from a stand-in, and so has weights that fit one."""
+    """Return whether a folder was saved from a stand-in, and so has weights that fit one."""
     file = Path(source, "config.json")
     return file.is_file() and narrowing.MARK.encode() in file.read_bytes()
 
