@@ -26,6 +26,10 @@ def render():
         parts.append(f"## Stage: {stage}\n")
         for check in map(CHECKS.get, names):
             parts.append(f"### {check.name}\n\n{check.doc}\n")
+            assert len(check.example) == 2, f"{check.name} needs a - line and a + line"
+            for title, code in zip(("A mistake", "Its correction"), check.example, strict=True):
+                lines = code if "#" in code else code.replace("; ", "\n")
+                parts.append(f"{title}:\n\n```py\n{lines}\n```\n")
             edges = {"Needs": check.needs, "Explained by": check.explained_by}
             if line := " ".join(f"{kind}: {links(to)}." for kind, to in edges.items() if to):
                 parts.append(f"{line}\n")

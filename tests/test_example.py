@@ -25,6 +25,7 @@ def test_it_passes_offline(example, monkeypatch):
     assert not (example.path / "tokenizer.json").exists()
 
 
+@pytest.mark.slow
 def test_each_broken_variant_gets_its_finding(example):
     expected = {
         "broken:head_too_small": ["labels_in_range"],

@@ -98,7 +98,10 @@ def refuse(*_):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs links and dir_fd")
-@pytest.mark.parametrize("links_of", ["linux", "windows", "windows, from another drive"])
+@pytest.mark.parametrize(
+    "links_of",
+    ["linux", pytest.param("windows", marks=pytest.mark.slow), "windows, from another drive"],
+)
 @hypothesis.seed(0)
 @hypothesis.settings(max_examples=60, deadline=None, database=None, phases=["generate"])
 @hypothesis.given(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
@@ -65,7 +66,13 @@ class Check:
 
     @property
     def doc(self) -> str:
-        return inspect.getdoc(self.judge) or ""
+        """The docstring without its example."""
+        return (inspect.getdoc(self.judge) or "").partition("\n\n- ")[0]
+
+    @property
+    def example(self) -> list[str]:
+        """A mistake and its correction: the docstring's last lines, which begin with - and +."""
+        return re.findall(r"(?m)^[-+] (.*)", inspect.getdoc(self.judge) or "")
 
 
 def check(**declared: Any) -> Callable[[Callable[[Any], Finding]], Check]:

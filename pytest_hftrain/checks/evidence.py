@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.core.finding import Finding, Outcome
+from pytest_hftrain.data import survey
+from pytest_hftrain.probes.data import ranges
 from pytest_hftrain.sampling import quoting
 from pytest_hftrain.setup.under_test import Setup
-
-if TYPE_CHECKING:
-    from pytest_hftrain.data.survey import Hits
-    from pytest_hftrain.probes.data.ranges import Scan
 
 NO_GRAD_FN = '"element 0 of tensors does not require grad and does not have a grad_fn"'
 DEVICE_ASSERT = '"CUDA error: device-side assert triggered"'
 
 
-def covered(scanned: Iterable[Hits]) -> dict[str, str]:
+def covered(scanned: Iterable[survey.Hits]) -> dict[str, str]:
     """Say for each split how many rows were examined: the fewest, where scans differ."""
-    fewest: dict[str, Hits] = {}
+    fewest: dict[str, survey.Hits] = {}
     for hits in scanned:
         fewest[hits.split.name] = min(
             fewest.get(hits.split.name, hits), hits, key=lambda h: h.examined
@@ -27,7 +24,7 @@ def covered(scanned: Iterable[Hits]) -> dict[str, str]:
     return {name: hits.coverage for name, hits in fewest.items()}
 
 
-def offenders(setup: Setup, scan: Scan) -> dict[str, str]:
+def offenders(setup: Setup, scan: ranges.Scan) -> dict[str, str]:
     """Return the rows that break a rule, and a quote of the first, as evidence."""
     if scan.padded:
         split, rows, _ = scan.padded
@@ -50,7 +47,7 @@ def collator_name(setup: Setup) -> str:
     return name if "collat" in name.lower() else f"the collator {name}"
 
 
-def counts(scan: Scan) -> dict[str, dict[str, object]]:
+def counts(scan: ranges.Scan) -> dict[str, dict[str, object]]:
     """Return each split's count of offending rows, in the form that `measured` has."""
     return {
         hits.split.name: {"examined": hits.examined, "count": hits.count, "first": hits.rows}

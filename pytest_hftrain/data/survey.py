@@ -28,6 +28,9 @@ Rule = Callable[..., Array]
 _ROWS_KEPT = 8
 _ROWS_COMPARED = 200
 _ALSO_CALLED = {"labels": ("label", "label_ids")}
+# The share of tokens that a stored column has in common with a collated one that is made from it.
+# One of another name must agree more closely.
+_SAME_NAME_OVERLAP, _OTHER_NAME_OVERLAP = 0.5, 0.9
 
 
 @dataclass
@@ -158,9 +161,9 @@ def source_of(setup: Setup, split: Split, column: str) -> Source | None:
             return Source((name,), is_exact=False) if same else None
         if all(itertools.starmap(only_padded, rows)):
             return Source((name,), is_exact=True)
-        if _overlap(rows) >= 0.5:
+        if _overlap(rows) >= _SAME_NAME_OVERLAP:
             return Source((name,), is_exact=False)
-    parts = tuple(name for name in stored.numeric if _overlap(pairs(name)) >= 0.9)
+    parts = tuple(name for name in stored.numeric if _overlap(pairs(name)) >= _OTHER_NAME_OVERLAP)
     return Source(parts, is_exact=False) if parts else None
 
 

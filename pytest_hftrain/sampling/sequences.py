@@ -18,6 +18,11 @@ from pytest_hftrain.step import trace
 from pytest_hftrain.tasks.task import IGNORE, Task
 from pytest_hftrain.util.batches import columns_of
 
+# A row with this share of its tokens supervised has no prompt.
+MOSTLY_SUPERVISED = 0.8
+# Blocks are all of one length but for a few, such as the last of each batch of `map`.
+_NEARLY_ALL = 0.9
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -74,10 +79,14 @@ def sampled(setup: Setup, split: Split) -> list[Tokens]:
 def are_blocks(sequences: list[Tokens]) -> bool:
     """Return whether the rows are a running text cut to one length, so that none ends."""
     lengths = [int(tokens.real.sum()) for tokens in sequences]
-    whole = [t.supervised.sum() >= 0.8 * (n - 1) for t, n in zip(sequences, lengths, strict=True)]
+    whole = [
+        t.supervised.sum() >= MOSTLY_SUPERVISED * (n - 1)
+        for t, n in zip(sequences, lengths, strict=True)
+    ]
     full = np.mean(np.equal(lengths, max(lengths)))
     return bool(
-        np.mean(whole) >= 0.9 and (full >= 0.9 or sum(n != max(lengths) for n in lengths) == 1)
+        np.mean(whole) >= _NEARLY_ALL
+        and (full >= _NEARLY_ALL or sum(n != max(lengths) for n in lengths) == 1)
     )
 
 

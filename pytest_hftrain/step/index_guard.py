@@ -33,6 +33,8 @@ _RESHAPING = (
     "Slice",
     "Index",
 )
+# How far rounding can take a log-probability above 0, and a sum of probabilities from 1.
+_ABOVE_ZERO, _OFF_ONE = 1e-3, 0.02
 
 
 class OutOfRange(IndexError):
@@ -84,7 +86,7 @@ def last_operation(scores: torch.Tensor) -> str:
 
 def _is_distribution(values: torch.Tensor) -> bool:
     """Return whether rows sum to 1. Densities, whose logarithm may be positive, do not."""
-    return bool(((values.float().sum(-1) - 1).abs() < 0.02).all())
+    return bool(((values.float().sum(-1) - 1).abs() < _OFF_ONE).all())
 
 
 def _is_scrambled(scores: torch.Tensor) -> bool:
@@ -164,9 +166,9 @@ class KernelGuard(TorchFunctionMode):
         last, kind = last_operation(scores), ""
         if loss in ("cross_entropy", "binary_cross_entropy_with_logits"):
             kind = last if last in ("softmax", "sigmoid", "relu") else ""
-        elif loss == "nll_loss" and scores.max() > 1e-3:
+        elif loss == "nll_loss" and scores.max() > _ABOVE_ZERO:
             kind = "not_log"
-        elif loss == "kl_div" and (scores > 1e-3).any() and _is_distribution(targets):
+        elif loss == "kl_div" and (scores > _ABOVE_ZERO).any() and _is_distribution(targets):
             kind = "kl_not_log"
         if loss in ("cross_entropy", "nll_loss") and _is_scrambled(scores):
             kind = "scrambled"

@@ -25,6 +25,8 @@ from pytest_hftrain.util.batches import columns_of, cropped, replaced
 from pytest_hftrain.util.patches import Patches
 
 WIDTH = 24
+# In a causal model, later tokens move earlier scores by rounding alone.
+_CAUSAL_LEAK = 1e-5
 
 
 @dataclass
@@ -245,4 +247,4 @@ def _is_causal(live: LiveStep, batch: Any, tokens: str) -> bool:
     assert first is not None and second is not None
     change = (first - second)[:, -ids.shape[1] :].abs().nan_to_num()
     early, late = change[:, :kept].median(), change[:, kept:].mean() if kept < ids.shape[1] else 0
-    return bool(early <= 1e-5 * late)
+    return bool(early <= _CAUSAL_LEAK * late)

@@ -11,6 +11,11 @@ import torch
 from pytest_hftrain.step.index_guard import ClassLoss, DistanceLoss, Lookup
 from pytest_hftrain.tasks.task import IGNORE, Columns
 
+# Positions mostly rise by one, and start at an offset or after a learned prompt of up to this size.
+_MOSTLY_RISING, _LARGEST_OFFSET = 0.7, 200
+# The share of a row's ids that must be found in a lookup, where placeholders replace the rest.
+_SAME_IDS = 0.8
+
 
 @dataclass(frozen=True)
 class Table:
@@ -133,7 +138,9 @@ def _counts_up(index: torch.Tensor) -> bool:
         return False
     rises = (index.diff(dim=-1) == 1).sum(-1).max()
     moves = (index.diff(dim=-1) != 0).sum(-1).max()
-    return bool(rises >= 1 and rises >= 0.7 * (moves - 1) and index.min() <= 200)
+    return bool(
+        rises >= 1 and rises >= _MOSTLY_RISING * (moves - 1) and index.min() <= _LARGEST_OFFSET
+    )
 
 
 def _feeding(index: torch.Tensor, batch: Columns) -> str | None:
@@ -153,7 +160,7 @@ def _feeding(index: torch.Tensor, batch: Columns) -> str | None:
         if first is None or len(first.unique()) < 3 or len(first) > len(flat) or "label" in name:
             continue
         # Copied, joined to other columns, or with image placeholders written over.
-        if (flat.unfold(0, len(first), 1) == first).float().mean(1).max() >= 0.8:
+        if (flat.unfold(0, len(first), 1) == first).float().mean(1).max() >= _SAME_IDS:
             return name
     return None
 

@@ -20,6 +20,9 @@ def baseline_batches(results: Results) -> Finding:
 
     This finds another padding side, width or batch size. A column that comes or goes counts only if
     the step changes with it.
+
+    - AutoTokenizer.from_pretrained(name)  # its default side of padding changes
+    + AutoTokenizer.from_pretrained(name, padding_side="right")
     """
 
     def compare(before: Layer, after: Layer, arguments: Changes) -> Drift | str:

@@ -22,6 +22,9 @@ def baseline_cover(results: Results) -> Finding:
     checks count, so `-k baseline_` leaves this one out. Those that need a GPU or a flag do not
     count either, nor those that could not be made on another kind of device than the baseline's;
     `require` holds them.
+
+    - Trainer(train_dataset=train)  # the evaluation set was dropped in a clean-up
+    + Trainer(train_dataset=train, eval_dataset=held_out)
     """
     names = [check.name for check in results.selected() if _runs_anywhere(check)]
     if not names:

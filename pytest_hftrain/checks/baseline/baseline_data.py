@@ -19,6 +19,9 @@ def baseline_data(results: Results) -> Finding:
     A new chat template, tokenizer or length limit changes what the model trains on, and nothing
     raises. The rows are chosen by their content, so shuffling changes nothing. A missing or corrupt
     baseline is reported here.
+
+    - AutoTokenizer.from_pretrained(name)  # its chat template changes on the Hub
+    + AutoTokenizer.from_pretrained(name, revision=commit)
     """
     return judge(results, "data", _compare)
 

@@ -23,6 +23,9 @@ def baseline_model(results: Results) -> Finding:
     transformers 5 loads a bfloat16 checkpoint as bfloat16, where 4 gave float32. This also finds
     other adapter targets, frozen layers, weight decay and dropout. Parameters that were only
     renamed, fused or split pass, and the step then has to agree.
+
+    - AutoModelForCausalLM.from_pretrained(name)  # bfloat16 from transformers 5 on
+    + AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     """
 
     def compare(before: Layer, after: Layer, arguments: Changes) -> Drift | str:

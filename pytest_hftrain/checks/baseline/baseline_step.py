@@ -22,6 +22,9 @@ def baseline_step(results: Results) -> Finding:
     transformers 4.46 to 4.57 divide a causal model's loss by a count that includes each row's first
     token; 4.45 and 5 do not. Dropout is off, and weights that came from no checkpoint get fixed
     values, so no random stream matters.
+
+    - transformers  # in requirements.txt; releases normalize the loss differently
+    + transformers==5.27.1
     """
     return judge(results, "step", _compare)
 

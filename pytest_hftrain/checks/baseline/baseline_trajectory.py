@@ -22,6 +22,9 @@ def baseline_trajectory(results: Results) -> Finding:
 
     This finds another schedule, run length, clipping, optimizer or metric. The steps are those of
     the real `train()`, on the fixed rows.
+
+    - TrainingArguments()  # it relies on the default schedule
+    + TrainingArguments(lr_scheduler_type="linear", warmup_steps=0)
     """
     return judge(results, "trajectory", _compare)
 

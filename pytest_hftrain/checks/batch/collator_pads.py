@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import collator_name
 from pytest_hftrain.core.finding import Finding, failed, passed
@@ -9,10 +7,6 @@ from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.data import splits
 from pytest_hftrain.probes.batch import collation
 from pytest_hftrain.setup.under_test import Setup
-
-if TYPE_CHECKING:
-    from pytest_hftrain.data.splits import Split
-    from pytest_hftrain.probes.batch.collation import Unbatchable
 
 _SEEN_AS = (
     '"expected sequence of length", "stack expects each tensor to be equal size", "Unable to create'
@@ -31,6 +25,9 @@ def collator_pads(setup: Setup) -> Finding:
     The shortest row is tried with the longest, then the last short batch, then batches that
     Hypothesis draws from the real rows, always the same ones. The finding gives the smallest batch
     that fails. One short row among equal blocks is enough to end a run.
+
+    - Trainer(data_collator=default_data_collator)
+    + Trainer(data_collator=DataCollatorWithPadding(tokenizer))
     """
     evidence = {}
     for split in splits.usable_splits(setup):
@@ -41,7 +38,9 @@ def collator_pads(setup: Setup) -> Finding:
     return passed("The rows batch together.", evidence)
 
 
-def _unbatchable(setup: Setup, split: Split, rows: list[int], trouble: Unbatchable) -> Finding:
+def _unbatchable(
+    setup: Setup, split: splits.Split, rows: list[int], trouble: collation.Unbatchable
+) -> Finding:
     name = collator_name(setup)
     evidence = {
         split.name: (
@@ -63,7 +62,7 @@ def _unbatchable(setup: Setup, split: Split, rows: list[int], trouble: Unbatchab
 
 
 def _cause(
-    setup: Setup, split: Split, rows: list[int], trouble: Unbatchable, name: str
+    setup: Setup, split: splits.Split, rows: list[int], trouble: collation.Unbatchable, name: str
 ) -> tuple[str, str]:
     text = trouble.raised.text if trouble.raised else ""
     if "padding token" in text or ("pad_token" in text and not trouble.lengths):

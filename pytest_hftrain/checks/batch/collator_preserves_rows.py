@@ -22,6 +22,9 @@ def collator_preserves_rows(setup: Setup) -> Finding:
     on the other side than the ids, rows sorted without their labels, and rows cut to the shortest.
     It also finds a collator that rebuilds labels which the data had masked, and one that changes
     the data set's own rows. Collators that are random by design, flatten or pack are sound.
+
+    - DataCollatorForLanguageModeling(tokenizer, mlm=False)  # the rows mask their prompts
+    + DataCollatorForSeq2Seq(tokenizer)
     """
     name, evidence = collator_name(setup), {}
     for split in splits.usable_splits(setup):

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import worst
@@ -9,9 +9,6 @@ from pytest_hftrain.core.words import counted, percent
 from pytest_hftrain.data import splits
 from pytest_hftrain.probes.batch import loader_order
 from pytest_hftrain.setup.under_test import Setup
-
-if TYPE_CHECKING:
-    from pytest_hftrain.data.splits import Split
 
 # Drawing with replacement reaches 63% of the rows, and weights bring that lower.
 _REACHED_BY_DRAWS, _NEARLY_ALL = 0.1, 0.9
@@ -26,6 +23,9 @@ def loader_mixes_rows(setup: Setup) -> Finding:
     The Trainer does not shuffle a stream, so one that is stored class by class is learned class by
     class. A stream that ignores `get_worker_info` comes once for each worker, and a generator runs
     dry after one pass. Samplers that draw with replacement are sound.
+
+    - stream = sorted_by_class.to_iterable_dataset()
+    + stream = sorted_by_class.shuffle(seed=0).to_iterable_dataset()
     """
     train, *others = splits.usable_splits(setup)
     numbers = loader_order.order(setup, train)
@@ -42,7 +42,7 @@ def loader_mixes_rows(setup: Setup) -> Finding:
     )
 
 
-def _coverage(split: Split, numbers: Any) -> Finding | None:
+def _coverage(split: splits.Split, numbers: Any) -> Finding | None:
     if len(numbers) and numbers.max() >= len(split):
         return failed(
             f"The sampler asks for row {numbers.max()}, and the data has"
@@ -65,7 +65,7 @@ def _coverage(split: Split, numbers: Any) -> Finding | None:
     )
 
 
-def _sorted(setup: Setup, split: Split, numbers: Any) -> Finding | None:
+def _sorted(setup: Setup, split: splits.Split, numbers: Any) -> Finding | None:
     found = loader_order.clumping(setup, split, numbers)
     if found is None or found.compared < _FEWEST_ROWS:
         return None
@@ -95,7 +95,7 @@ def _sorted(setup: Setup, split: Split, numbers: Any) -> Finding | None:
     )
 
 
-def _dry(setup: Setup, split: Split) -> Finding | None:
+def _dry(setup: Setup, split: splits.Split) -> Finding | None:
     arguments = setup.training.arguments
     planned = arguments.max_steps * split.batch_size * arguments.gradient_accumulation_steps
     is_read_again = (
@@ -116,7 +116,7 @@ def _dry(setup: Setup, split: Split) -> Finding | None:
     )
 
 
-def _workers(setup: Setup, split: Split) -> Finding | None:
+def _workers(setup: Setup, split: splits.Split) -> Finding | None:
     workers = getattr(split.loader, "num_workers", 0)
     if split.is_stream and workers > 1:
         found: Any = loader_order.repeats_for_each_worker(setup, split)

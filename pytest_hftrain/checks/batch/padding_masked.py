@@ -1,22 +1,15 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import RANGES, check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
 from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.data import inputs, splits
-from pytest_hftrain.probes.batch import padding, preservation
+from pytest_hftrain.probes.batch import collation, padding, preservation
 from pytest_hftrain.probes.model import independence
 from pytest_hftrain.sampling import quoting
 from pytest_hftrain.setup.under_test import Setup, partly
 from pytest_hftrain.step import trace
-
-if TYPE_CHECKING:
-    from pytest_hftrain.data.splits import Split
-    from pytest_hftrain.probes.batch.collation import Search
-    from pytest_hftrain.probes.batch.padding import Misuse
 
 # Under more rounding noise than this, a small effect of the padding could not be seen.
 _CLEAR_NOISE = 1e-3
@@ -31,6 +24,9 @@ def padding_masked(setup: Setup) -> Finding:
     A loss on padding falls quickly and says little of the text. Attended padding makes a row's
     answer depend on its batch-mates. Both are proved on the model before they are reported, so a
     causal model padded on the right needs no mask, and neither does one that makes its own.
+
+    - labels = input_ids.clone()
+    + labels = input_ids.masked_fill(attention_mask == 0, -100)
     """
     task = trace.task(setup)
     if not task.tokens and not task.predicts_tokens:
@@ -51,13 +47,17 @@ def padding_masked(setup: Setup) -> Finding:
     )
 
 
-def _where(setup: Setup, split: Split, search: Search[Misuse]) -> dict[str, str]:
+def _where(
+    setup: Setup, split: splits.Split, search: collation.Search[padding.Misuse]
+) -> dict[str, str]:
     rows = search.rows
     batch = f"row {rows[0]}" if len(rows) == 1 else f"the batch of rows {listed(rows)}"
     return {split.name: batch} | (quoting.quote(setup, split, rows[0]) if len(rows) == 1 else {})
 
 
-def _supervised(setup: Setup, split: Split, search: Search[Misuse]) -> Finding | None:
+def _supervised(
+    setup: Setup, split: splits.Split, search: collation.Search[padding.Misuse]
+) -> Finding | None:
     found = search.trouble
     if not found or not padding.loss_counts_padding(setup, split, search):
         return None
@@ -72,7 +72,9 @@ def _supervised(setup: Setup, split: Split, search: Search[Misuse]) -> Finding |
     )
 
 
-def _attended(setup: Setup, split: Split, search: Search[Misuse]) -> Finding | None:
+def _attended(
+    setup: Setup, split: splits.Split, search: collation.Search[padding.Misuse]
+) -> Finding | None:
     if not (found := search.trouble):
         return None
     task = trace.task(setup)
@@ -100,7 +102,9 @@ def _attended(setup: Setup, split: Split, search: Search[Misuse]) -> Finding | N
     )
 
 
-def _hidden(setup: Setup, split: Split, search: Search[Misuse]) -> Finding | None:
+def _hidden(
+    setup: Setup, split: splits.Split, search: collation.Search[padding.Misuse]
+) -> Finding | None:
     if not (found := search.trouble):
         return None
     if len(found.places) < found.of and preservation.is_random(setup, split, search.rows):

@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import FED, RANGES, check
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined, warned
 from pytest_hftrain.core.words import percent
@@ -10,10 +8,6 @@ from pytest_hftrain.probes.data import alignment
 from pytest_hftrain.sampling import class_labels, quoting, sequences, tokenizing
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import trace
-
-if TYPE_CHECKING:
-    from pytest_hftrain.data.splits import Split
-    from pytest_hftrain.sampling.sequences import Tokens
 
 # Shares of the labels that match an input token. Usual masking leaves a tenth as they were.
 _MOST, _NEARLY_ALL, _ALL_BUT_A_FEW = 0.5, 0.9, 0.97
@@ -29,6 +23,9 @@ def targets_aligned(setup: Setup) -> Finding:
     How far the data's labels are ahead of its ids is added to how far the real loss looks ahead.
     At two, the model learns the token after next; at none, it learns to copy. A masked language
     model with nothing masked copies too, and its loss looks superb.
+
+    - row = {"input_ids": ids[:-1], "labels": ids[1:]}
+    + row = {"input_ids": ids, "labels": ids}
     """
     task, split = trace.task(setup), splits.train_split(setup)
     rows = sequences.sampled(setup, split)
@@ -52,7 +49,7 @@ def targets_aligned(setup: Setup) -> Finding:
     )
 
 
-def _next_token(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | None:
+def _next_token(setup: Setup, split: splits.Split, rows: list[sequences.Tokens]) -> Finding | None:
     task = trace.task(setup)
     found, in_loss = alignment.label_offset(rows), -1 if task.looks_back else task.shift
     if found is None:
@@ -106,7 +103,7 @@ def _next_token(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | Non
     return failed(headline, evidence, fix=fix, shift=total)
 
 
-def _masked(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | None:
+def _masked(setup: Setup, split: splits.Split, rows: list[sequences.Tokens]) -> Finding | None:
     found = alignment.label_offset(rows)
     if found is None or found.ahead != 0 or found.share < _ALL_BUT_A_FEW:
         return None
@@ -130,7 +127,7 @@ def _masked(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | None:
     )
 
 
-def _seq2seq(setup: Setup, split: Split, rows: list[Tokens]) -> Finding | None:
+def _seq2seq(setup: Setup, split: splits.Split, rows: list[sequences.Tokens]) -> Finding | None:
     found = alignment.decoder_offset(setup, split)
     if found and found.share > _NEARLY_ALL and found.ahead != 1:
         effect = (

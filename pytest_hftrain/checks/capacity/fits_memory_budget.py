@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.compat import huggingface
@@ -11,13 +11,9 @@ from pytest_hftrain.core.finding import (
     unexamined,
 )
 from pytest_hftrain.core.words import binary_size, counted, listed
-from pytest_hftrain.probes.capacity import forecast
+from pytest_hftrain.probes.capacity import fit_search, forecast
 from pytest_hftrain.probes.gpu import headroom
 from pytest_hftrain.setup.under_test import Setup
-
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.capacity.fit_search import Remedy
-    from pytest_hftrain.probes.capacity.forecast import Forecast
 
 _LEFT_OUT = "the CUDA context and workspaces (about 1 GiB), fragmentation, and generation"
 _SAVERS = ("use_liger_kernel", "use_liger_loss", "activation_offloading", "use_kernels")
@@ -35,6 +31,9 @@ def fits_memory_budget(setup: Setup) -> Finding:
     The longest rows go through the trainer's own step and evaluation on tensors that have a size
     and no content, so nothing is allocated. Where they do not fit, a smaller batch, checkpointing,
     shorter rows and an 8-bit optimizer are forecast in turn. A sharded setup skips.
+
+    - TrainingArguments(per_device_train_batch_size=32)
+    + TrainingArguments(per_device_train_batch_size=4, gradient_accumulation_steps=8)
     """
     if sharding := forecast.sharding(setup):
         return unexamined(f"The model is sharded by {sharding}, and that layout is not forecast.")
@@ -91,7 +90,7 @@ def _breakdown(parts: dict[str, int]) -> str:
     )
 
 
-def _short(change: Remedy, split: str) -> str:
+def _short(change: fit_search.Remedy, split: str) -> str:
     parts = {
         f"batch size {change.rows}"
         + (" with accumulated gradients" if split == "train" else ""): change.rows,
@@ -102,7 +101,7 @@ def _short(change: Remedy, split: str) -> str:
     return " + ".join(words for words, is_made in parts.items() if is_made)
 
 
-def _fix(setup: Setup, found: Forecast, split: str) -> str:
+def _fix(setup: Setup, found: forecast.Forecast, split: str) -> str:
     tried = found.facts.tried[split]
     if not tried or tried[-1][1] > found.spec.budget:
         return (

@@ -21,6 +21,9 @@ def checkpoint_reloads(setup: Setup) -> Finding:
     plain module, is loaded into the model as the factory builds it. This finds a head that was
     replaced unknown to the class, and weights that train beside an adapter and are not saved with
     it.
+
+    - model = get_peft_model(model, LoraConfig()); model.score.requires_grad_(True)
+    + model = get_peft_model(model, LoraConfig(modules_to_save=["score"]))
     """
     run = rehearsal.rehearse(setup)
     if run.saved.folder is None:

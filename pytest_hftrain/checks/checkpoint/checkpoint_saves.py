@@ -1,15 +1,12 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_hftrain.checks import check
 from pytest_hftrain.core.finding import Finding, Raised, failed, passed, unexamined
 from pytest_hftrain.core.words import counted, listed, size
-from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.rehearsal import rehearsal, watch_saves
 from pytest_hftrain.setup.under_test import Setup
-
-if TYPE_CHECKING:
-    from pytest_hftrain.rehearsal.watch_saves import Saved
 
 _SUSPECT_BYTES = 500e9
 # So few checkpoints are kept on purpose, however large they are.
@@ -23,6 +20,9 @@ def checkpoint_saves(setup: Setup) -> Finding:
     The first save comes hours in, and ends the run on a tensor or an array in the log, on weights
     that safetensors refuses, or on a callback. The result says how much disk the run's checkpoints
     take, and warns above 500 GB. Where the run saves none, `save_model` is tried.
+
+    - return {"confusion": matrix}  # from compute_metrics
+    + return {"confusion": matrix.tolist()}
     """
     run = rehearsal.rehearse(setup)
     saved = run.saved
@@ -61,7 +61,7 @@ def checkpoint_saves(setup: Setup) -> Finding:
     )
 
 
-def _raised(saved: Saved, raised: Raised) -> Finding:
+def _raised(saved: watch_saves.Saved, raised: Raised) -> Finding:
     save = "The first checkpoint" if saved.is_checkpoint else "save_model"
     headline, fix, evidence = f"{save} raises {raised.kind}.", "", {}
     if saved.unserializable and "JSON" in raised.text:

@@ -34,6 +34,9 @@ def resume_matches(setup: Setup) -> Finding:
     transformers 5.27 saves ViT and Mixtral weights, among others, under older names that its
     Trainer does not read back. That fails only with `resume_from_checkpoint` set; otherwise the
     check skips and the summary says so.
+
+    - self.steps += 1; weight = min(self.steps / 1000, 1)
+    + weight = min(self.state.global_step / 1000, 1)
     """
     run = rehearsal.rehearse(setup)
     if (

@@ -22,6 +22,9 @@ def columns_aligned(setup: Setup) -> Finding:
 
     A collator pads short labels without a word, so with one tag for each word every tag after the
     first split word lands on the wrong token, and nothing raises.
+
+    - labels = row["tags"]
+    + labels = [-100 if word is None else row["tags"][word] for word in encoding.word_ids()]
     """
     task = trace.task(setup)
     scans = alignment.unequal_columns(setup)

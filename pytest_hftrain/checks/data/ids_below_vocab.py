@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import DEVICE_ASSERT, counts, covered, offenders
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
@@ -9,13 +7,11 @@ from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.probes.data import ranges
 from pytest_hftrain.sampling import tokenizing
 from pytest_hftrain.setup.under_test import Setup
-from pytest_hftrain.step import trace
-
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.data.ranges import Scan
-    from pytest_hftrain.step.wiring import Table
+from pytest_hftrain.step import trace, wiring
 
 _SEEN_AS = f'{DEVICE_ASSERT}, "srcIndex < srcSelectDimSize", "index out of range in self"'
+# A smaller table holds token types or categories, and not words.
+_SMALLEST_VOCABULARY = 100
 
 
 @check(needs=FED, explained_by=["tokenizer_matches_model"])
@@ -25,6 +21,9 @@ def ids_below_vocab(setup: Setup) -> Finding:
     One id beyond a table ends the run with a device-side assert. The usual causes are tokens added
     to the tokenizer without `resize_token_embeddings`, and a tokenizer from another model. The
     sizes come from the tables that a real batch reaches, not from the config.
+
+    - tokenizer.add_tokens(["<tool>"])
+    + tokenizer.add_tokens(["<tool>"]); model.resize_token_embeddings(len(tokenizer))
     """
     tables = trace.trace(setup).tables
     for table in tables:
@@ -50,11 +49,11 @@ def ids_below_vocab(setup: Setup) -> Finding:
     return passed(f"The ids fit: {sizes}.", evidence, rows=counts(scans[0]))
 
 
-def _out_of_range(setup: Setup, table: Table, scan: Scan) -> Finding:
+def _out_of_range(setup: Setup, table: wiring.Table, scan: ranges.Scan) -> Finding:
     values = scan.values
     bad = int(values[(values < 0) | (values >= table.rows)].flat[0])
     tokenizer = tokenizing.tokenizer(setup)
-    is_words = table.column == trace.task(setup).tokens or table.rows > 100
+    is_words = table.column == trace.task(setup).tokens or table.rows > _SMALLEST_VOCABULARY
     evidence = offenders(setup, scan)
     if not is_words:
         fix = f"leave {table.column} out, or give the table at least {bad + 1} rows"

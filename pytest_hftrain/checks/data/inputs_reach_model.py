@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.checks import check
 from pytest_hftrain.core.finding import CannotJudge, Finding, failed, passed, unexamined
@@ -9,10 +8,6 @@ from pytest_hftrain.core.words import listed, nearest
 from pytest_hftrain.data import examples, inputs, splits
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import trace
-
-if TYPE_CHECKING:
-    from pytest_hftrain.data.splits import Split
-    from pytest_hftrain.step.trace import Trace
 
 _TARGET_NAMES = ("label", "labels", "label_ids")
 _KEEP_COLUMNS = "TrainingArguments(remove_unused_columns=False)"
@@ -27,6 +22,9 @@ def inputs_reach_model(setup: Setup) -> Finding:
     transform or the collator sees it. This finds raw text that was never tokenized, a target under
     the wrong name, a column that a transform or the loss reads after it was dropped, and a column
     that the model does not take.
+
+    - rows.map(tokenize, batched=True)
+    + rows = rows.map(tokenize, batched=True)
     """
     every = splits.all_splits(setup)
     if every[0].given is None and every[0].raised:
@@ -48,7 +46,7 @@ def inputs_reach_model(setup: Setup) -> Finding:
     )
 
 
-def _lost(setup: Setup, split: Split) -> Finding | None:
+def _lost(setup: Setup, split: splits.Split) -> Finding | None:
     """Explain a split of which no row becomes a batch."""
     offer, wants = inputs.offer(setup, split), inputs.signature(setup)
     failures = examples.sample(setup, split).failures
@@ -78,7 +76,7 @@ def _lost(setup: Setup, split: Split) -> Finding | None:
     return None
 
 
-def _without_input(setup: Setup, split: Split) -> Finding | None:
+def _without_input(setup: Setup, split: splits.Split) -> Finding | None:
     offer, wants = inputs.offer(setup, split), inputs.signature(setup)
     needed = [wants.main_input] if wants.main_input else wants.required
     missing = [name for name in needed if name not in offer.kinds]
@@ -102,7 +100,7 @@ def _without_input(setup: Setup, split: Split) -> Finding | None:
     return failed(headline + ".", evidence, fix=fix)
 
 
-def _diagnose(setup: Setup, split: Split, traced: Trace) -> Finding | None:
+def _diagnose(setup: Setup, split: splits.Split, traced: trace.Trace) -> Finding | None:
     offer, wants = inputs.offer(setup, split), inputs.signature(setup)
     raised = traced.raised
     evidence = {"batch": listed(traced.batch_keys, 8) or "empty"}
@@ -156,7 +154,7 @@ def _diagnose(setup: Setup, split: Split, traced: Trace) -> Finding | None:
     return None
 
 
-def _target_fix(setup: Setup, split: Split) -> str:
+def _target_fix(setup: Setup, split: splits.Split) -> str:
     offer = inputs.offer(setup, split)
     wanted = listed(setup.training.label_names) or "labels"
     if "labels" in offer.dropped:
@@ -175,7 +173,7 @@ def _target_fix(setup: Setup, split: Split) -> str:
     )
 
 
-def _lacking_in_evaluation(setup: Setup, traced: Trace) -> Finding | None:
+def _lacking_in_evaluation(setup: Setup, traced: trace.Trace) -> Finding | None:
     for split in splits.usable_splits(setup)[1:]:
         found = examples.sample(setup, split).examples
         if found and traced.task.tokens and traced.task.tokens not in found[0].columns:

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import worst
@@ -11,10 +11,10 @@ from pytest_hftrain.sampling import class_labels, sequences
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import trace
 
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from pytest_hftrain.data.splits import Split
+# So few rows can all have one target by chance.
+_FEW_TRAINING_ROWS, _FEW_EVALUATION_ROWS = 3, 16
+# Shares of evaluation rows with a class that is never trained: rare classes explain the first.
+_UNSEEN_WARNS, _UNSEEN_FAILS, _ROWS_TO_FAIL = 0.05, 0.5, 10
 
 
 @check(
@@ -27,6 +27,9 @@ def label_names_agree(setup: Setup) -> Finding:
     Classes that are numbered for each split by itself make a good model score badly, and an
     `id2label` in another order makes the saved model give wrong names. Names come from a
     `ClassLabel`, or from a text column that goes one to one with the label.
+
+    - id2label = dict(enumerate(sorted(features["label"].names)))
+    + id2label = dict(enumerate(features["label"].names))
     """
     task = trace.task(setup)
     train, *others = splits.usable_splits(setup)
@@ -44,7 +47,11 @@ def label_names_agree(setup: Setup) -> Finding:
         _differ("train", names, "id2label", dict(enumerate(class_labels.model_class_names(setup))))
     )
     # The start of a stream may be sorted, which is the loader's fault.
-    if len(counts) < (2 if task.picks_class else 1) and train.is_whole and len(train) > 3:
+    if (
+        len(counts) < (2 if task.picks_class else 1)
+        and train.is_whole
+        and len(train) > _FEW_TRAINING_ROWS
+    ):
         only = listed(names.get(label, label) for label in counts)
         findings.append(
             failed(
@@ -106,22 +113,22 @@ def _differ(
     )
 
 
-def _unseen(setup: Setup, trained: Mapping[int, int], split: Split) -> Finding | None:
+def _unseen(setup: Setup, trained: Mapping[int, int], split: splits.Split) -> Finding | None:
     counts: Mapping[int, int] = class_labels.target_counts(setup, split) or {}
     unseen = sorted(counts.keys() - trained.keys())
     share = sum(counts[label] for label in unseen) / max(sum(counts.values()), 1)
     fix = "shuffle before splitting, or split with stratify_by_column"
-    if share > 0.05:
+    if share > _UNSEEN_WARNS:
         return failed(
             f"{percent(share)} of the {split.name} rows have a class that never occurs in training:"
             f" {listed(unseen)}.",
             fix=fix,
-            mild=share < 0.5 or sum(counts.values()) < 10,
+            mild=share < _UNSEEN_FAILS or sum(counts.values()) < _ROWS_TO_FAIL,
         )
     if (
         len(counts) == 1 < len(trained)
         and split.is_whole
-        and len(split) >= 16
+        and len(split) >= _FEW_EVALUATION_ROWS
         and split.key is None
     ):
         return warned(
@@ -130,11 +137,11 @@ def _unseen(setup: Setup, trained: Mapping[int, int], split: Split) -> Finding |
     return None
 
 
-def _constant_target(setup: Setup, train: Split) -> Finding | None:
+def _constant_target(setup: Setup, train: splits.Split) -> Finding | None:
     task = trace.task(setup)
     if task.answers and not task.compares_pairs:
         ratings = class_labels.class_counts(setup, train, "label")
-        if len(ratings) == 1 and len(train) > 3:
+        if len(ratings) == 1 and len(train) > _FEW_TRAINING_ROWS:
             return warned(
                 f"Every training answer has the label {bool(*ratings)}, so the loss has none of the"
                 " other kind to set them against.",
@@ -143,7 +150,7 @@ def _constant_target(setup: Setup, train: Split) -> Finding | None:
     if task.measure != "explained variance":
         return None
     values = {tuple(tokens.labels.tolist()) for tokens in sequences.sampled(setup, train)}
-    if len(values) > 1 or len(train) <= 3:
+    if len(values) > 1 or len(train) <= _FEW_TRAINING_ROWS:
         return None
     return failed(
         f"Every training target that was examined is {listed(values.pop())}, so there is nothing to"

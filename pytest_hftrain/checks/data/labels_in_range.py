@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import DEVICE_ASSERT, counts, covered, offenders
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
@@ -10,13 +8,11 @@ from pytest_hftrain.data import splits
 from pytest_hftrain.probes.data import ranges
 from pytest_hftrain.sampling import class_labels, tokenizing
 from pytest_hftrain.setup.under_test import Setup
-from pytest_hftrain.step import index_guard, trace
-
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.data.ranges import Scan
-    from pytest_hftrain.step.wiring import Head
+from pytest_hftrain.step import index_guard, trace, wiring
 
 _SEEN_AS = f'{DEVICE_ASSERT}, "CUBLAS_STATUS_ALLOC_FAILED", "Target is out of bounds"'
+# A smaller share of targets that the predictions cannot reach may be outliers.
+_OUTLIERS = 0.1
 
 
 @check(needs=FED, explained_by=["ids_below_vocab"], core=True)
@@ -27,6 +23,9 @@ def labels_in_range(setup: Setup) -> Finding:
     beyond its row, or on its padding, raises nothing and teaches nothing. The head's size and the
     ignore index are those that the real loss uses. A regression's targets must be within reach of
     the cosine, sigmoid or tanh that makes its predictions.
+
+    - AutoModelForSequenceClassification.from_pretrained(name)  # for three classes
+    + AutoModelForSequenceClassification.from_pretrained(name, num_labels=3)
     """
     tokenizer = tokenizing.tokenizer(setup)
     spans = ranges.stray_spans(setup, getattr(tokenizer, "model_max_length", None))
@@ -95,12 +94,12 @@ def _judge_regression(setup: Setup, column: str, source: str) -> Finding:
         f" {max(scan.values.flat, key=abs):g}, which they can never reach.",
         offenders(setup, scan),
         fix=f"scale the targets into the range from {low} to {high}",
-        mild=scan.broken[0].share < 0.1,
+        mild=scan.broken[0].share < _OUTLIERS,
         rows=counts(scan),
     )
 
 
-def _out_of_range(setup: Setup, head: Head, scan: Scan) -> Finding:
+def _out_of_range(setup: Setup, head: wiring.Head, scan: ranges.Scan) -> Finding:
     values, task = scan.values, trace.task(setup)
     bad = int(values[((values < 0) | (values >= head.classes)) & (values != head.ignore)].flat[0])
     evidence = offenders(setup, scan)
@@ -141,16 +140,17 @@ def _out_of_range(setup: Setup, head: Head, scan: Scan) -> Finding:
     )
 
 
-def _judge_spans(setup: Setup, scan: Scan) -> Finding:
+def _judge_spans(setup: Setup, scan: ranges.Scan) -> Finding:
     if not scan:
         return passed(
             "Every answer span lies within its row.", covered(scan.hits), rows=counts(scan)
         )
     start, end, row = scan.broken[0].values
     padding = int((row == 0).sum()) if trace.task(setup).mask else 0
+    padded = f" and {padding} of padding" if padding else ""
     return failed(
         f"An answer spans tokens {start[0]} to {end[0]}, in a row of"
-        f" {counted(row.size - padding, 'token')}{f' and {padding} of padding' if padding else ''}.",
+        f" {counted(row.size - padding, 'token')}{padded}.",
         offenders(setup, scan),
         fix=(
             "make start_positions and end_positions token indices, not character offsets, with "
@@ -160,7 +160,7 @@ def _judge_spans(setup: Setup, scan: Scan) -> Finding:
     )
 
 
-def _judge_multi_label(setup: Setup, scan: Scan) -> Finding:
+def _judge_multi_label(setup: Setup, scan: ranges.Scan) -> Finding:
     outputs = trace.task(setup).classes or 0
     if not scan or (scan.values.min(initial=0) < 0 and not ranges.rewards_negative(setup, scan)):
         return passed(

@@ -1,15 +1,10 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import DEVICE_ASSERT, counts, covered, offenders
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
 from pytest_hftrain.probes.data import lengths
 from pytest_hftrain.setup.under_test import Setup
-
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.data.lengths import Lengths
 
 
 @check(needs=[*FED, "ids_below_vocab"], explained_by=["labels_in_range"])
@@ -19,6 +14,9 @@ def lengths_below_positions(setup: Setup) -> Finding:
     One row that is too long ends the run when the shuffle reaches it. The limit comes from the real
     table: RoBERTa with 512 positions holds 510 tokens, and a learned prompt takes some too. A
     rotary model has no hard limit, so rows beyond the length in its config are a warning.
+
+    - tokenizer(row["text"])
+    + tokenizer(row["text"], truncation=True, max_length=512)
     """
     measured = lengths.lengths(setup)
     if not measured:
@@ -45,7 +43,7 @@ def lengths_below_positions(setup: Setup) -> Finding:
     )
 
 
-def _too_long(setup: Setup, found: Lengths) -> Finding:
+def _too_long(setup: Setup, found: lengths.Lengths) -> Finding:
     limit = found.limit
     assert limit
     evidence = offenders(setup, found.scan)

@@ -1,19 +1,17 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import covered, worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
 from pytest_hftrain.core.words import percent
-from pytest_hftrain.data import splits
+from pytest_hftrain.data import splits, survey
 from pytest_hftrain.probes.data import empty_targets, encoding
 from pytest_hftrain.sampling import quoting
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import trace
 
-if TYPE_CHECKING:
-    from pytest_hftrain.data.survey import Hits
+# The shares of idle rows that fail. The second is for tasks in which some rows are meant to be.
+_TOO_MANY, _NEARLY_ALL = 0.25, 0.9
 
 
 @check(
@@ -26,6 +24,9 @@ def rows_have_targets(setup: Setup) -> Finding:
     A response marker that is never found, or a prompt that fills the length limit, masks every
     label: the run finishes and has learned nothing. It fails from a quarter of the rows, and fewer
     is a warning. Random masking and unanswerable questions may leave any share short of nearly all.
+
+    - marker = tokenizer.encode("Answer:")  # it has a start token, so no row holds it
+    + marker = tokenizer.encode("Answer:", add_special_tokens=False)
     """
     task = trace.task(setup)
     usable = splits.usable_splits(setup)
@@ -46,12 +47,12 @@ def rows_have_targets(setup: Setup) -> Finding:
     )
 
 
-def _empty(setup: Setup, hits: Hits) -> Finding | None:
+def _empty(setup: Setup, hits: survey.Hits) -> Finding | None:
     task = trace.task(setup)
     is_span = len(task.target_columns) == 2
     if (
         is_span or (task.per_token and task.predicts_tokens and not task.writes_text)
-    ) and hits.share < 0.9:
+    ) and hits.share < _NEARLY_ALL:
         return None
     evidence = {hits.split.name: str(hits)} | quoting.quote(setup, hits.split, hits.rows[0])
     cut = encoding.truncation(setup, hits.split) if task.tokens else None
@@ -90,12 +91,12 @@ def _empty(setup: Setup, hits: Hits) -> Finding | None:
         headline,
         evidence,
         fix=fix,
-        mild=hits.share < (0.9 if task.one_class_per_row else 0.25),
+        mild=hits.share < (_NEARLY_ALL if task.one_class_per_row else _TOO_MANY),
         share=hits.share,
     )
 
 
-def _alike(setup: Setup, hits: Hits) -> Finding:
+def _alike(setup: Setup, hits: survey.Hits) -> Finding:
     cut = encoding.truncation(setup, hits.split)
     is_cut = cut and hits.rows[0] in cut.rows
     return failed(
@@ -107,6 +108,6 @@ def _alike(setup: Setup, hits: Hits) -> Finding:
             if is_cut
             else "drop the pairs whose two answers are the same"
         ),
-        mild=hits.share < 0.25,
+        mild=hits.share < _TOO_MANY,
         share=hits.share,
     )

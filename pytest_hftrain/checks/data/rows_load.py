@@ -1,16 +1,11 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import check
 from pytest_hftrain.core.finding import Finding, Quote, failed, passed
 from pytest_hftrain.core.words import counted
-from pytest_hftrain.data import splits, survey
+from pytest_hftrain.data import examples, splits, survey
 from pytest_hftrain.probes.data import row_loading
 from pytest_hftrain.setup.under_test import Setup
-
-if TYPE_CHECKING:
-    from pytest_hftrain.data.examples import Reading
 
 
 @check(explained_by=["inputs_reach_model"])
@@ -20,6 +15,9 @@ def rows_load(setup: Setup) -> Finding:
     A row that only a transform, a `__getitem__` or a tokenizing collator touches raises when the
     shuffle reaches it, hours in, and the error does not say which row it was. The finding names the
     row and how it differs from those that load. It also fails on a split without rows.
+
+    - processor(image)  # one picture is grey
+    + processor(image.convert("RGB"))
     """
     evidence = {}
     for split in splits.all_splits(setup):
@@ -69,7 +67,7 @@ def _empty(setup: Setup, name: str, rows: int, batch_size: int) -> Finding:
     )
 
 
-def _unloadable(setup: Setup, reading: Reading) -> Finding:
+def _unloadable(setup: Setup, reading: examples.Reading) -> Finding:
     first, split = reading.failures[0], reading.split
     rows = [failure.row for failure in reading.failures]
     where = "in the collator" if first.in_collator else "when it is loaded"

@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import FED, check, conditions
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped
@@ -12,9 +10,10 @@ from pytest_hftrain.sampling import quoting
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import trace
 
-if TYPE_CHECKING:
-    from pytest_hftrain.data.splits import Split
-    from pytest_hftrain.probes.data.duplicates import Conflicts, Overlap
+# Public data sets often share a few per cent of their rows, and label a few twice.
+_LEAK, _ROWS_TO_FAIL, _USUAL_CONFLICTS = 0.1, 3, 0.02
+# Where the best possible accuracy is above this, the conflicts are noise that a model can bear.
+_BEARABLE_ACCURACY = 0.7
 
 
 @check(
@@ -28,13 +27,16 @@ def splits_disjoint(setup: Setup) -> Finding:
     An evaluation on training rows measures memory, and hides overfitting. It fails from a tenth of
     the evaluation's rows; fewer, as many public data sets have, is a warning. So is a training
     sample kept as one evaluation set among several.
+
+    - Trainer(train_dataset=rows, eval_dataset=parts["test"])
+    + Trainer(train_dataset=parts["train"], eval_dataset=parts["test"])
     """
     train, *others = splits.usable_splits(setup)
     conflicts = duplicates.conflicts(setup)
     if conflicts is None:
         return skipped("The batches hold no inputs to compare.")
     overlaps = {split: found for split in others if (found := duplicates.overlap(setup, split))}
-    has_clean_one = any(found.share < 0.1 for found in overlaps.values())
+    has_clean_one = any(found.share < _LEAK for found in overlaps.values())
     findings = [_conflicting(setup, train, conflicts)]
     findings += [_leak(setup, split, found, has_clean_one) for split, found in overlaps.items()]
     evidence = {"train": train.coverage(conflicts.examined)}
@@ -45,7 +47,9 @@ def splits_disjoint(setup: Setup) -> Finding:
     )
 
 
-def _leak(setup: Setup, split: Split, found: Overlap, has_clean_one: bool) -> Finding | None:
+def _leak(
+    setup: Setup, split: splits.Split, found: duplicates.Overlap, has_clean_one: bool
+) -> Finding | None:
     if not found.count:
         return None
     evidence = {
@@ -57,14 +61,16 @@ def _leak(setup: Setup, split: Split, found: Overlap, has_clean_one: bool) -> Fi
         " metrics are inflated by the leak.",
         evidence | quoting.quote(setup, split, found.rows[0]),
         fix="remove duplicates, split, and only then oversample; train on the training part alone",
-        mild=found.share < 0.1 or has_clean_one or (found.count < 3 and found.share < 1),
+        mild=found.share < _LEAK
+        or has_clean_one
+        or (found.count < _ROWS_TO_FAIL and found.share < 1),
         share=found.share,
     )
 
 
-def _conflicting(setup: Setup, train: Split, found: Conflicts) -> Finding | None:
-    all_alike = found.distinct == 1 and found.examined > 3
-    if not all_alike and found.count <= 0.02 * found.examined:
+def _conflicting(setup: Setup, train: splits.Split, found: duplicates.Conflicts) -> Finding | None:
+    all_alike = found.distinct == 1 and found.examined > _ROWS_TO_FAIL
+    if not all_alike and found.count <= _USUAL_CONFLICTS * found.examined:
         return None
     first = found.pair[0] if found.pair else 0
     evidence = {
@@ -91,5 +97,5 @@ def _conflicting(setup: Setup, train: Split, found: Conflicts) -> Finding | None
                 " labels"
             )
         ),
-        mild=not all_alike and found.best_accuracy > 0.7,
+        mild=not all_alike and found.best_accuracy > _BEARABLE_ACCURACY,
     )

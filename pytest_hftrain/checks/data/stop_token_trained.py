@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.checks import FED, RANGES, check
 from pytest_hftrain.compat import huggingface
@@ -12,10 +11,9 @@ from pytest_hftrain.sampling import quoting, sequences, tokenizing
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import trace
 
-if TYPE_CHECKING:
-    from pytest_hftrain.sampling.sequences import Tokens
-
 _NEVER = "so the model never learns to stop"
+# The shares of rows that teach the stop token: enough, and so few that it may be learned late.
+_ENOUGH, _SOME = 0.5, 0.1
 
 
 @check(
@@ -35,6 +33,9 @@ def stop_token_trained(setup: Setup) -> Finding:
     length limit. It is lost when it doubles as padding and is masked by value, when a chat template
     leaves it outside the assistant's part, and when nothing appends it. Pre-training blocks, which
     end anywhere, are exempt.
+
+    - text = prompt + answer
+    + text = prompt + answer + tokenizer.eos_token
     """
     task = trace.task(setup)
     if not task.writes_text:
@@ -50,7 +51,7 @@ def stop_token_trained(setup: Setup) -> Finding:
     lacking = [tokens for tokens in rows if set(stops).isdisjoint(tokens.targets.tolist())]
     share, stop = 1 - len(lacking) / len(rows), tokenizing.token_name(setup, stops[0])
     blocks = task.per_token and sequences.are_blocks(rows)
-    if share >= 0.5 or (blocks and share > 0):
+    if share >= _ENOUGH or (blocks and share > 0):
         evidence = {"train": split.coverage(len({tokens.row for tokens in rows}))}
         return passed(
             f"The stop token {stop} is a target in {percent(share)} of the rows.",
@@ -81,12 +82,12 @@ def stop_token_trained(setup: Setup) -> Finding:
         evidence,
         fix="append tokenizer.eos_token to each text; most tokenizers do not add it",
         # One token for an answer is a class, read off the scores. Some rows that end do teach it.
-        mild=share >= 0.1 or all(len(tokens.targets) == 1 for tokens in rows),
+        mild=share >= _SOME or all(len(tokens.targets) == 1 for tokens in rows),
         share=share,
     )
 
 
-def _masks_stop(setup: Setup, tokens: Tokens, stops: list[int]) -> bool:
+def _masks_stop(setup: Setup, tokens: sequences.Tokens, stops: list[int]) -> bool:
     """Return whether a stop token follows the row's first target, and is itself no target."""
     if not trace.task(setup).per_token:
         example = examples.sampled_row(setup, splits.train_split(setup), tokens.row)
@@ -96,7 +97,7 @@ def _masks_stop(setup: Setup, tokens: Tokens, stops: list[int]) -> bool:
 
 
 def _masked(
-    setup: Setup, tokens: Tokens, stops: list[int], evidence: dict[str, str], mild: bool
+    setup: Setup, tokens: sequences.Tokens, stops: list[int], evidence: dict[str, str], mild: bool
 ) -> Finding:
     stop = tokenizing.token_name(setup, stops[0])
     pad = getattr(tokenizing.tokenizer(setup), "pad_token_id", None)
@@ -129,7 +130,7 @@ def _masked(
     )
 
 
-def _other_ending(setup: Setup, rows: list[Tokens]) -> str | None:
+def _other_ending(setup: Setup, rows: list[sequences.Tokens]) -> str | None:
     """Return the special token that most rows end with."""
     tokenizer = tokenizing.tokenizer(setup)
     special = (

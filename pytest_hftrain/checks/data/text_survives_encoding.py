@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import FED, RANGES, check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, warned
@@ -11,9 +9,6 @@ from pytest_hftrain.probes.data import encoding
 from pytest_hftrain.sampling import quoting, tokenizing
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import trace
-
-if TYPE_CHECKING:
-    from pytest_hftrain.data.splits import Split
 
 _DOUBLED = {
     "start": (
@@ -36,6 +31,10 @@ _DOUBLED = {
         "drop the first label where it equals model.config.decoder_start_token_id",
     ),
 }
+# Shares of rows. Any limit cuts a few long answers, and cutting the end of an input is often meant.
+_CUT_WARNS, _CUT_FAILS, _MOST_INPUTS = 0.02, 0.25, 0.5
+# Shares of tokens. A fitting tokenizer leaves only rare characters unknown.
+_UNKNOWN_WARNS, _UNKNOWN_FAILS = 0.05, 0.2
 
 
 @check(needs=FED, explained_by=[*RANGES, "tokenizer_matches_model"])
@@ -45,6 +44,9 @@ def text_survives_encoding(setup: Setup) -> Finding:
     Fails where a quarter or more of the answers are cut short or dropped by a length limit, or a
     fifth of the tokens are unknown. Fewer cut answers, inputs of which most are cut, unknown tokens
     in the targets and a doubled start token are warnings.
+
+    - SFTConfig(max_length=128)  # the prompts alone take 120 tokens
+    + SFTConfig(max_length=1024)
     """
     task = trace.task(setup)
     if not task.tokens and not task.predicts_tokens:
@@ -63,7 +65,7 @@ def text_survives_encoding(setup: Setup) -> Finding:
     )
 
 
-def _truncated(setup: Setup, split: Split) -> Finding | None:
+def _truncated(setup: Setup, split: splits.Split) -> Finding | None:
     cut = encoding.truncation(setup, split)
     gone = [
         before - after
@@ -79,7 +81,7 @@ def _truncated(setup: Setup, split: Split) -> Finding | None:
             setup, split, cut.rows[0]
         )
     limit = cut.limit if cut else getattr(setup.training.arguments, "max_length", None)
-    if share > 0.02:
+    if share > _CUT_WARNS:
         return failed(
             f"Truncation to {limit} tokens cuts off or drops the answer in {percent(share)} of the"
             " rows.",
@@ -88,10 +90,10 @@ def _truncated(setup: Setup, split: Split) -> Finding | None:
                 "raise max_length, counting what the chat template adds; or drop or shorten the"
                 " long prompts"
             ),
-            mild=share < 0.25,
+            mild=share < _CUT_FAILS,
             truncated=share,
         )
-    if cut and cut.share > 0.5:
+    if cut and cut.share > _MOST_INPUTS:
         return warned(
             f"{percent(cut.share)} of the rows are truncated to {cut.limit} tokens, and the model"
             " never sees the rest.",
@@ -102,11 +104,11 @@ def _truncated(setup: Setup, split: Split) -> Finding | None:
     return None
 
 
-def _unknown(setup: Setup, split: Split) -> Finding | None:
+def _unknown(setup: Setup, split: splits.Split) -> Finding | None:
     found = encoding.unknown_tokens(setup, split)
     if not found or (
-        found.token_share < 0.05
-        and not (found.in_targets and len(found.rows) > 0.05 * found.examined)
+        found.token_share < _UNKNOWN_WARNS
+        and not (found.in_targets and len(found.rows) > _UNKNOWN_WARNS * found.examined)
     ):
         return None
     token = tokenizing.token_name(setup, tokenizing.tokenizer(setup).unk_token_id)
@@ -119,11 +121,11 @@ def _unknown(setup: Setup, split: Split) -> Finding | None:
             "use a tokenizer made for this language and casing, or add the missing tokens and"
             " resize the embeddings"
         ),
-        mild=found.token_share < 0.2 and not in_most_targets,
+        mild=found.token_share < _UNKNOWN_FAILS and not in_most_targets,
     )
 
 
-def _doubled(setup: Setup, split: Split) -> Finding | None:
+def _doubled(setup: Setup, split: splits.Split) -> Finding | None:
     if not (found := encoding.doubled_token(setup, split)):
         return None
     headline, fix = _DOUBLED[found.where]

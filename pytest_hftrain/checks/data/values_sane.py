@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_hftrain.checks import FED, check
 from pytest_hftrain.checks.evidence import counts, covered, offenders, worst
@@ -12,8 +12,16 @@ from pytest_hftrain.probes.data import values
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import trace
 
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.data.values import Scale
+# Dividing by 255 twice leaves a contrast of 0.004, which normalizing can stretch about fourfold.
+_BLANK, _BLANK_IF_NORMALIZED = 0.005, 0.02
+# How many times beyond the processor's range pixels lie if never rescaled, or normalized twice.
+_UNSCALED, _NORMALIZED_TWICE = 20, 2.5
+# Normalized pixels reach below the first; a picture with more contrast than the second shows that.
+_CLEARLY_NEGATIVE, _FULL_CONTRAST = -0.5, 0.7
+# Augmentation changes a range by less than the first factor, or the second if its sign changes too.
+_OTHER_SCALE, _OTHER_NORMALIZING = 5, 1.8
+# A wave runs from -1 to 1, its log-mel spectrogram stays below 2, and normalized it deviates by 1.
+_LOUDEST_WAVE, _LOUDEST_SPECTROGRAM, _LEAST_DEVIATION = 200, 2.5, 0.25
 
 
 @check(needs=FED)
@@ -23,6 +31,9 @@ def values_sane(setup: Setup) -> Finding:
     One NaN target turns every weight into NaN when its row comes up, and nothing raises. Pixels
     that are divided by 255 twice reach the model as a blank picture. A NaN that the loss masks is
     sound.
+
+    - processor(to_tensor(image))
+    + processor(to_tensor(image), do_rescale=False)
     """
     usable = splits.usable_splits(setup)
     for split in usable:
@@ -72,7 +83,7 @@ def values_sane(setup: Setup) -> Finding:
     )
 
 
-def _seen(split: str, scale: Scale) -> dict[str, str]:
+def _seen(split: str, scale: values.Scale) -> dict[str, str]:
     return {
         split: (
             f"{scale.column} from {scale.low:.4g} to {scale.high:.4g}, the median of {scale.rows}"
@@ -81,7 +92,7 @@ def _seen(split: str, scale: Scale) -> dict[str, str]:
     }
 
 
-def _pixels(split: str, scale: Scale, expected: dict[str, Any]) -> Finding | None:
+def _pixels(split: str, scale: values.Scale, expected: dict[str, Any]) -> Finding | None:
     evidence = _seen(split, scale)
     means, deviations = expected.get("image_mean"), expected.get("image_std")
     normalizes = (
@@ -97,7 +108,7 @@ def _pixels(split: str, scale: Scale, expected: dict[str, Any]) -> Finding | Non
             (1 - mean) / deviation for mean, deviation in zip(means, deviations, strict=False)
         )
         evidence["processor"] = f"gives {low:.3g} to {high:.3g}"
-    if scale.contrast < 0.02 and (expected or scale.contrast < 0.005):
+    if scale.contrast < _BLANK_IF_NORMALIZED and (expected or scale.contrast < _BLANK):
         return failed(
             f"The pixels of an image span only {scale.contrast:.2g}, so each is almost uniform:"
             " they were rescaled twice.",
@@ -105,7 +116,7 @@ def _pixels(split: str, scale: Scale, expected: dict[str, Any]) -> Finding | Non
             fix="give the processor values from 0 to 255, or pass do_rescale=False",
         )
     if (
-        max(-scale.low, scale.high) > 20 * high
+        max(-scale.low, scale.high) > _UNSCALED * high
         and expected.get("do_rescale", True)
         and max(means or [0]) <= 1
     ):
@@ -119,8 +130,13 @@ def _pixels(split: str, scale: Scale, expected: dict[str, Any]) -> Finding | Non
             mild=not expected,
         )
     if normalizes and (
-        scale.low < 2.5 * low
-        or (scale.low >= 0 and scale.high <= 1 and low < -0.5 and scale.contrast > 0.7)
+        scale.low < _NORMALIZED_TWICE * low
+        or (
+            scale.low >= 0
+            and scale.high <= 1
+            and low < _CLEARLY_NEGATIVE
+            and scale.contrast > _FULL_CONTRAST
+        )
     ):
         twice = scale.low < 0
         return failed(
@@ -133,13 +149,12 @@ def _pixels(split: str, scale: Scale, expected: dict[str, Any]) -> Finding | Non
     return None
 
 
-def _audio(split: str, scale: Scale, expected: dict[str, Any]) -> Finding | None:
+def _audio(split: str, scale: values.Scale, expected: dict[str, Any]) -> Finding | None:
     is_wave = scale.column == "input_values"
-    # A log-mel spectrogram of a wave within -1 and 1 stays below 2.
     too_loud = (
-        max(-scale.low, scale.high) > 200
+        max(-scale.low, scale.high) > _LOUDEST_WAVE
         if is_wave
-        else "Whisper" in expected.get("kind", "") and scale.high > 2.5
+        else "Whisper" in expected.get("kind", "") and scale.high > _LOUDEST_SPECTROGRAM
     )
     if too_loud:
         return failed(
@@ -154,7 +169,7 @@ def _audio(split: str, scale: Scale, expected: dict[str, Any]) -> Finding | None
         is_wave
         and expected.get("do_normalize")
         and "Wav2Vec2" in expected.get("kind", "")
-        and scale.deviation < 0.25
+        and scale.deviation < _LEAST_DEVIATION
     ):
         return failed(
             f"The audio has a deviation of {scale.deviation:.2g}, and the model was trained on"
@@ -166,14 +181,18 @@ def _audio(split: str, scale: Scale, expected: dict[str, Any]) -> Finding | None
     return None
 
 
-def _unlike(scales: list[tuple[Any, Scale]]) -> Finding | None:
+def _unlike(scales: list[tuple[Any, values.Scale]]) -> Finding | None:
     """Return a finding if a split's images are on another scale than the training images."""
     trained = {scale.column: scale for split, scale in scales if split.is_training}
     for split, scale in scales:
         if (usual := trained.get(scale.column)) and scale.is_image:
             spans = sorted(found.high - found.low for found in (usual, scale))
-            signs_differ = min(usual.low, scale.low) < -0.5 and max(usual.low, scale.low) >= 0
-            if spans[1] > 5 * spans[0] or (signs_differ and spans[1] > 1.8 * spans[0]):
+            signs_differ = (
+                min(usual.low, scale.low) < _CLEARLY_NEGATIVE and max(usual.low, scale.low) >= 0
+            )
+            if spans[1] > _OTHER_SCALE * spans[0] or (
+                signs_differ and spans[1] > _OTHER_NORMALIZING * spans[0]
+            ):
                 return failed(
                     f"The {split.name} images are on another scale than the training images.",
                     _seen("train", usual) | _seen(split.name, scale),

@@ -10,6 +10,8 @@ from pytest_hftrain.setup.under_test import Setup
 
 # Joining the batches takes twice as much for a moment.
 _TOO_MUCH, _SUSPECT = 8e9, 2e9
+# Shares of references that are longer than generation may write. A limit always cuts a few.
+_CUT_WARNS, _CUT_FAILS = 0.1, 0.3
 
 
 @check(needs=["evaluation_runs"], passes_only_with=[conditions.all_rows])
@@ -19,6 +21,9 @@ def evaluation_fits(setup: Setup) -> Finding:
     With `compute_metrics`, every output of every row is kept. For a language model that is a whole
     vocabulary for each token. The size over the whole split is projected: it fails above 8 GB and
     warns above 2 GB. Generation that stops short of the references caps every metric.
+
+    - Trainer(compute_metrics=score)
+    + Trainer(compute_metrics=score, preprocess_logits_for_metrics=lambda x, _: x.argmax(-1))
     """
     if not evaluation.evaluation_splits(setup):
         return skipped("The trainer has no eval_dataset.")
@@ -52,10 +57,10 @@ def evaluation_fits(setup: Setup) -> Finding:
                 if "max_new_tokens" in found.setting  # it overrides every max_length
                 else f"Seq2SeqTrainingArguments(generation_max_length={found.longest + 1})"
             ),
-            mild=len(found.longer) < 0.3 * found.examined,
+            mild=len(found.longer) < _CUT_FAILS * found.examined,
         )
         for found in gathered_size.allowances(setup)
-        if len(found.longer) > 0.1 * found.examined
+        if len(found.longer) > _CUT_WARNS * found.examined
     ]
     if setup.training.arguments.batch_eval_metrics:
         return worst(findings) or unexamined(

@@ -22,6 +22,9 @@ def evaluation_repeatable(setup: Setup) -> Finding:
     once the model is deployed. A metric that is never reset mixes all evaluations. Noise that may
     be meant, such as sampling or augmented evaluation rows, is a warning. That of a stock
     architecture, such as a masked autoencoder's, is none.
+
+    - states = F.dropout(states, 0.1)
+    + states = F.dropout(states, 0.1, training=self.training)
     """
     run = rehearsal.rehearse(setup)
     repeat = partly(repeatability.repeat, setup) if run.updates else None

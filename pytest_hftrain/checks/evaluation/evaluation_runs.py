@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.checks import check
 from pytest_hftrain.core.finding import (
@@ -19,9 +18,6 @@ from pytest_hftrain.probes.evaluation import metric_inputs
 from pytest_hftrain.rehearsal import evaluation, rehearsal
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import trace
-
-if TYPE_CHECKING:
-    from pytest_hftrain.rehearsal.evaluation import Evaluation
 
 _TIMINGS = ("runtime", "per_second", "preparation_time", "epoch", "num_tokens", "tokens_seen")
 _REPAIRS = {
@@ -43,6 +39,8 @@ _REPAIRS = {
     ),
     "threshold": ("gets logits where it expects 0 and 1", "take predictions > 0 first"),
 }
+# Dropping a smaller share of the rows hardly moves a metric.
+_HARMLESS_LOSS = 0.2
 
 
 @check(
@@ -57,6 +55,9 @@ def evaluation_runs(setup: Setup) -> Finding:
     It is brought forward into the first steps, on a few rows of each evaluation set. If those
     raise, the whole set is tried where that is affordable, as some metrics need every row. A
     failing `compute_metrics` is given repaired input until it runs, which shows what it expected.
+
+    - accuracy_score(labels, logits)
+    + accuracy_score(labels, logits.argmax(-1))
     """
     if not evaluation.evaluation_splits(setup):
         return skipped("The trainer has no eval_dataset.")
@@ -91,7 +92,7 @@ def evaluation_runs(setup: Setup) -> Finding:
     )
 
 
-def _raised(setup: Setup, seen: Evaluation, raised: Raised) -> Finding:
+def _raised(setup: Setup, seen: evaluation.Evaluation, raised: Raised) -> Finding:
     if seen.in_metrics:
         given = seen.calls[-1].prediction if seen.calls else None
         shape = evaluation.shape_of
@@ -168,7 +169,7 @@ def _without_results(setup: Setup, has_loss: bool) -> Finding:
     )
 
 
-def _miscounted(setup: Setup, seen: Evaluation) -> Finding | None:
+def _miscounted(setup: Setup, seen: evaluation.Evaluation) -> Finding | None:
     arguments = setup.training.arguments
     if (
         not trace.task(setup).targets
@@ -197,7 +198,7 @@ def _miscounted(setup: Setup, seen: Evaluation) -> Finding | None:
 def _dropped(setup: Setup) -> Finding | None:
     for split in evaluation.evaluation_splits(setup):
         lost = len(split) % split.batch_size if split.drops_last and split.is_whole else 0
-        if lost > 0.2 * len(split):
+        if lost > _HARMLESS_LOSS * len(split):
             return failed(
                 f"dataloader_drop_last applies to evaluation too, which drops {lost} of the"
                 f" {counted(len(split), 'row')} of {split.name}.",

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import math
 import re
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.evaluation import metric_names
@@ -11,9 +10,6 @@ from pytest_hftrain.core.words import listed, percent
 from pytest_hftrain.probes.evaluation import metrics
 from pytest_hftrain.rehearsal import evaluation, schedule
 from pytest_hftrain.setup.under_test import Setup
-
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.evaluation.metrics import Trial
 
 
 @check(needs=["evaluation_runs"], explained_by=[*DATA, "evaluation_repeatable"])
@@ -25,6 +21,9 @@ def metrics_reward_targets(setup: Setup) -> Finding:
     others are listed as not judged. An accuracy must be full and an error zero for the first.
     `greater_is_better` must agree with what the watched metric really does, or the run ends by
     loading its worst checkpoint. A probability threshold must not be applied to logits.
+
+    - TrainingArguments(metric_for_best_model="wer")
+    + TrainingArguments(metric_for_best_model="wer", greater_is_better=False)
     """
     if not evaluation.evaluation_splits(setup):
         return skipped("The trainer has no eval_dataset.")
@@ -46,7 +45,7 @@ def metrics_reward_targets(setup: Setup) -> Finding:
     return skipped("The trainer has no compute_metrics.")
 
 
-def _ranked(setup: Setup, trial: Trial) -> Finding:
+def _ranked(setup: Setup, trial: metrics.Trial) -> Finding:
     """Pass on the metrics that were seen to rank perfect predictions first."""
     watched = _watched(setup, trial)
     judged = {
@@ -70,14 +69,14 @@ def _ranked(setup: Setup, trial: Trial) -> Finding:
     )
 
 
-def _watched(setup: Setup, trial: Trial) -> str | None:
+def _watched(setup: Setup, trial: metrics.Trial) -> str | None:
     """Return the metric by which the best checkpoint is chosen."""
     watched = f"_{setup.training.arguments.metric_for_best_model or ''}"
     names = [name for name in trial.perfect if watched.endswith(f"_{name.removeprefix('eval_')}")]
     return max(names, key=len, default=None)
 
 
-def _direction(setup: Setup, trials: list[Trial]) -> Finding | None:
+def _direction(setup: Setup, trials: list[metrics.Trial]) -> Finding | None:
     arguments = setup.training.arguments
     watched = arguments.metric_for_best_model or ""
     evidence, rises = {}, None
@@ -118,7 +117,7 @@ def _direction(setup: Setup, trials: list[Trial]) -> Finding | None:
     return None
 
 
-def _implausible(trial: Trial) -> Finding | None:
+def _implausible(trial: metrics.Trial) -> Finding | None:
     for name, value in trial.perfect.items():
         wrong = trial.wrong.get(name, math.nan)
         evidence = {

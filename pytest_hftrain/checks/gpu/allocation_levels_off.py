@@ -25,6 +25,9 @@ def allocation_levels_off(setup: Setup) -> Finding:
     not those in its cache. That also counts memory to which no Python tensor refers, such as part
     of a kept graph, and which `memory_stable` cannot see. The limit is `memory_growth_mb` over the
     planned run.
+
+    - self.kept.append(extra_loss)  # its graph holds the activations
+    + self.kept.append(extra_loss.item())
     """
     gpu_memory.require_in_use(setup.training)
     found = allocation.growth(setup)

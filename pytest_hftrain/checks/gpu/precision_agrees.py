@@ -30,6 +30,9 @@ def precision_agrees(setup: Setup) -> Finding:
     One batch is run as configured, and again in float32, uncompiled and without autocast. Under
     bfloat16 the loss may be 5% off and the gradient 60%; under float16, 1% and 12%. Up to twice
     that is a warning. Quantized weights stay quantized in both.
+
+    - variance = (states**2).mean() - states.mean() ** 2
+    + variance = states.float().var()
     """
     gpu_memory.require_in_use(setup.training)
     setting = listed(precision.description(setup.training))

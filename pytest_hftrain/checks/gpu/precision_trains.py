@@ -22,6 +22,9 @@ def precision_trains(setup: Setup) -> Finding:
     Under `fp16=True` the loss scaler skips each step whose gradient overflows, and says nothing. So
     steps are taken, on rows of up to 256 tokens, until three have been applied or the scaler has
     had time to find its scale. Quantized weights, device maps and `torch.compile` stay as they are.
+
+    - TrainingArguments(fp16=True)  # for a model whose activations exceed 65,504
+    + TrainingArguments(bf16=True)
     """
     gpu_memory.require_in_use(setup.training)
     found = precision.steps(setup)

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.checks.evidence import worst
@@ -15,9 +14,6 @@ from pytest_hftrain.core.words import counted, listed, percent, size
 from pytest_hftrain.probes.gpu import headroom
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import gpu_memory
-
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.gpu.headroom import Fit
 
 # Fragmentation takes about this much more as a run goes on.
 _THIN = 0.05
@@ -35,6 +31,9 @@ def worst_batch_fits(setup: Setup) -> Finding:
     Memory runs out when the shuffle brings the longest rows together, hours in. They are run at the
     configured batch size, with the optimizer's state present. Where they do not fit, the largest
     batch that does is found. Less than 5% of headroom is a warning.
+
+    - TrainingArguments(per_device_train_batch_size=16)  # tried on the first rows alone
+    + TrainingArguments(per_device_train_batch_size=8, gradient_accumulation_steps=2)
     """
     gpu_memory.require_in_use(setup.training)
     fits = headroom.fits(setup)
@@ -50,7 +49,7 @@ def worst_batch_fits(setup: Setup) -> Finding:
     )
 
 
-def _uses(fit: Fit) -> dict[str, str]:
+def _uses(fit: headroom.Fit) -> dict[str, str]:
     return {
         f"{fit.split.name}, {use.gpu}": (
             f"{counted(fit.largest, 'row')} take {size(use.peak)} of {size(use.room)}"
@@ -59,7 +58,7 @@ def _uses(fit: Fit) -> dict[str, str]:
     }
 
 
-def _judge(setup: Setup, fit: Fit) -> Finding | None:
+def _judge(setup: Setup, fit: headroom.Fit) -> Finding | None:
     name, arguments = fit.split.name, setup.training.arguments
     evidence = {"longest rows": listed(fit.rows)} | _uses(fit)
     if fit.raised:

@@ -15,6 +15,9 @@ def adapter_wired(setup: Setup) -> Finding:
     None of these raises: a target that matches no module while another does; the base model given
     to the trainer in place of its wrapper, so that checkpoints hold no adapter; a new head left
     frozen at its random values; answers with tokens whose frozen rows were never trained.
+
+    - LoraConfig(target_modules=["q_proj", "v_porj"])
+    + LoraConfig(target_modules=["q_proj", "v_proj"])
     """
     peft = adapters.peft_facts(setup)
     if peft.lacks_wrapper or peft.wrapper_discarded:

@@ -1,18 +1,17 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.model.graph_break_text import cut_finding
 from pytest_hftrain.core.finding import Finding, failed, passed, warned
 from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.probes.model import adapters, graph_breaks, objective
-from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.rehearsal import rehearsal, watch_gradients
 from pytest_hftrain.setup.under_test import Setup, partly
 
-if TYPE_CHECKING:
-    from pytest_hftrain.rehearsal.watch_gradients import Gradients
+# A detach that cuts off a smaller share of the weights may be a stop-gradient that is meant.
+_MOST_WEIGHTS = 0.6
 
 
 @check(needs=["loss_has_grad_fn"], explained_by=[*DATA, "adapter_wired"], reports=["backward"])
@@ -23,6 +22,9 @@ def gradients_reach_params(setup: Setup) -> Finding:
     under reentrant checkpointing or behind a `detach()`, and layers kept in a plain list are
     neither trained nor saved. Parameters that the loss never uses, such as a spare pooler or an
     idle expert, are counted and pass.
+
+    - self.layers = [nn.Linear(width, width) for _ in range(3)]
+    + self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
     """
     run = rehearsal.rehearse(setup)
     seen = run.gradients
@@ -52,7 +54,7 @@ def gradients_reach_params(setup: Setup) -> Finding:
     )
 
 
-def _all_zero(setup: Setup, seen: Gradients) -> Finding:
+def _all_zero(setup: Setup, seen: watch_gradients.Gradients) -> Finding:
     zeros = partly(objective.zero_factors, setup)
     return failed(
         "Every gradient is zero, so no step changes the model.",
@@ -63,7 +65,7 @@ def _all_zero(setup: Setup, seen: Gradients) -> Finding:
     )
 
 
-def _unregistered(seen: Gradients) -> Finding | None:
+def _unregistered(seen: watch_gradients.Gradients) -> Finding | None:
     strays = [path for path, optimized in seen.strays.items() if not optimized]
     if inside := [path for path in strays if path.startswith("model")]:
         return failed(
@@ -87,7 +89,7 @@ def _unregistered(seen: Gradients) -> Finding | None:
     return None
 
 
-def _cut_off(setup: Setup, seen: Gradients) -> Finding | None:
+def _cut_off(setup: Setup, seen: watch_gradients.Gradients) -> Finding | None:
     lost = {name: size for name, size in seen.trainable.items() if name not in seen.reached}
     if not lost:
         return None
@@ -100,7 +102,9 @@ def _cut_off(setup: Setup, seen: Gradients) -> Finding | None:
     effect = f"{len(lost):,} of {counted(len(seen.trainable), 'trainable tensor')} get no gradient"
     if cut := partly(graph_breaks.cut_before, setup, frozenset(lost)):
         certain = (
-            loses_adapter or cut.kind == "reentrant" or (cut.kind == "detached" and share > 0.6)
+            loses_adapter
+            or cut.kind == "reentrant"
+            or (cut.kind == "detached" and share > _MOST_WEIGHTS)
         )
         return cut_finding(setup, effect, cut, {}, mild=not certain)
     if loses_adapter:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.core.finding import Finding, failed, place
+from pytest_hftrain.probes.model import graph_breaks
 from pytest_hftrain.setup.under_test import Setup
-
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.model.graph_breaks import GraphBreak
 
 
 def cut_finding(
     setup: Setup,
     effect: str,
-    cut: GraphBreak,
+    cut: graph_breaks.GraphBreak,
     evidence: dict[str, str],
     seen_as: str = "",
     mild: bool = False,

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.checks import DATA, RANGES, check
 from pytest_hftrain.checks.evidence import NO_GRAD_FN
@@ -25,9 +24,6 @@ from pytest_hftrain.sampling import class_labels
 from pytest_hftrain.setup.under_test import Setup, partly
 from pytest_hftrain.step import trace
 
-if TYPE_CHECKING:
-    from pytest_hftrain.rehearsal.rehearsal import Rehearsal
-
 _NO_ROOM = Obstacle(
     "Not even a few short rows can be trained in this machine's memory, so there is no verdict.",
     "check it with --hftrain-shrink, or on a larger machine",
@@ -46,6 +42,9 @@ def loss_has_grad_fn(setup: Setup) -> Finding:
     is traced to the operation that cuts the graph: `no_grad`, a loss that is detached or rebuilt,
     or reentrant checkpointing over frozen inputs. Whatever the forward pass raises is reported
     here.
+
+    - loss = torch.tensor([first, second]).mean()
+    + loss = torch.stack([first, second]).mean()
     """
     try:
         run = rehearsal.rehearse(setup)
@@ -109,7 +108,7 @@ def loss_has_grad_fn(setup: Setup) -> Finding:
     )
 
 
-def _raised(setup: Setup, raised: Raised, run: Rehearsal) -> Finding:
+def _raised(setup: Setup, raised: Raised, run: rehearsal.Rehearsal) -> Finding:
     before_first_step = run.phase == "start"
     headline = (
         f"train() raises {raised.kind} before its first step."

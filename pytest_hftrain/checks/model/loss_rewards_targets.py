@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.evidence import worst
@@ -10,14 +9,10 @@ from pytest_hftrain.core.finding import Finding, failed, passed, place, unexamin
 from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.data import splits
 from pytest_hftrain.probes.model import objective
-from pytest_hftrain.rehearsal import rehearsal
+from pytest_hftrain.rehearsal import rehearsal, watch_rollouts
 from pytest_hftrain.sampling import sequences
 from pytest_hftrain.setup.under_test import Setup, partly
 from pytest_hftrain.step import trace
-
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.model.objective import Objective
-    from pytest_hftrain.rehearsal.watch_rollouts import Rewards
 
 _MISFED = {
     "softmax": (
@@ -57,6 +52,14 @@ _MISFED = {
         "give it the log_softmax of the model's scores first, and the target's softmax second",
     ),
 }
+# A cosine nearer to zero can come from other terms of the loss.
+_POINTS_AWAY = -0.2
+# In nats a token. Two kernels for the same model can differ by less.
+_LEAST_REFERENCE_GAP = 1e-3
+# A new head starts near the loss of guessing, and a trained one can be somewhat worse on new data.
+_TIMES_CHANCE, _BEYOND_CHANCE = 3, 2
+# Outputs start near 0, and fine-tuning rates move them by far less than this.
+_HUGE_TARGET, _HUGE_LOSS = 1000, 500
 
 
 @check(needs=["loss_has_grad_fn"], explained_by=[*DATA, "gradients_reach_params"], core=True)
@@ -68,6 +71,9 @@ def loss_rewards_targets(setup: Setup) -> Finding:
     broadcast. Where the loss is fused or compares pairs, its gradient must point the way that the
     targets do. A preference loss must start from a reference equal to the model, and rollouts need
     rewards that differ. A task that is not recognised is a warning.
+
+    - loss = F.mse_loss(scores, targets)  # of shapes (rows, 1) and (rows,)
+    + loss = F.mse_loss(scores.squeeze(-1), targets)
     """
     if (rewards := rehearsal.rehearse(setup).rewards) is not None:
         return _rollouts(setup, rewards)
@@ -113,12 +119,12 @@ def _misfed(setup: Setup) -> Finding | None:
     )
 
 
-def _direction(found: Objective) -> Finding | None:
+def _direction(found: objective.Objective) -> Finding | None:
     negate = (
         "look at the sign: a log-likelihood, a similarity or a reward must be negated to be"
         " minimized"
     )
-    if found.alignment is not None and found.alignment < -0.2:
+    if found.alignment is not None and found.alignment < _POINTS_AWAY:
         return failed(
             "The loss's gradient points away from the targets: training makes the right answers"
             " less likely.",
@@ -154,8 +160,10 @@ def _direction(found: Objective) -> Finding | None:
     return None
 
 
-def _reference(found: Objective) -> Finding | None:
-    if found.reference_gap is None or found.reference_gap < max(found.reference_noise, 1e-3):
+def _reference(found: objective.Objective) -> Finding | None:
+    if found.reference_gap is None or found.reference_gap < max(
+        found.reference_noise, _LEAST_REFERENCE_GAP
+    ):
         return None
     return warned(
         "The reference model and the policy differ before the first step, by"
@@ -168,10 +176,10 @@ def _reference(found: Objective) -> Finding | None:
     )
 
 
-def _start(setup: Setup, found: Objective) -> Finding | None:
+def _start(setup: Setup, found: objective.Objective) -> Finding | None:
     task = trace.task(setup)
     chance = task.chance_loss()
-    if found.start is not None and chance and found.start > 3 * chance + 2:
+    if found.start is not None and chance and found.start > _TIMES_CHANCE * chance + _BEYOND_CHANCE:
         return warned(
             f"The model starts at a cross-entropy of {found.start:.3g}, far worse than the"
             f" {chance:.3g} of guessing.",
@@ -181,7 +189,7 @@ def _start(setup: Setup, found: Objective) -> Finding | None:
         rows = sequences.sampled(setup, splits.train_split(setup))
         usual = sorted(abs(float(tokens.labels.flat[0])) for tokens in rows)[len(rows) // 2]
         first = rehearsal.rehearse(setup).gradients.losses[0]
-        if usual > 1000 and first > 500:
+        if usual > _HUGE_TARGET and first > _HUGE_LOSS:
             return warned(
                 f"The targets are about {usual:,.0f} and the model's outputs start near 0, too far"
                 f" for fine-tuning to go: the first loss is {first:.3g}.",
@@ -190,7 +198,7 @@ def _start(setup: Setup, found: Objective) -> Finding | None:
     return None
 
 
-def _rollouts(setup: Setup, rewards: Rewards) -> Finding:
+def _rollouts(setup: Setup, rewards: watch_rollouts.Rewards) -> Finding:
     if not rewards.groups:
         return unexamined("The trainer's rewards could not be observed.")
     if rewards.tied < rewards.groups:

@@ -1,16 +1,11 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import NO_GRAD_FN
 from pytest_hftrain.core.finding import Finding, failed, passed
 from pytest_hftrain.core.words import counted
 from pytest_hftrain.probes.model import adapters
 from pytest_hftrain.setup.under_test import Setup
-
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.model.adapters import Adapter
 
 
 @check()
@@ -21,6 +16,9 @@ def params_trainable(setup: Setup) -> Finding:
     does not, and the adapter is saved as it was made. The cause is named: `inference_mode`,
     `prepare_model_for_kbit_training` after `get_peft_model`, or a discarded wrapper. It also fails
     on a freeze that does nothing, such as `module.requires_grad = False`.
+
+    - model = prepare_model_for_kbit_training(get_peft_model(model, config))
+    + model = get_peft_model(prepare_model_for_kbit_training(model), config)
     """
     sizes = {name: p.numel() for name, p in setup.training.model.named_parameters()}
     names = adapters.trainable_names(setup)
@@ -78,7 +76,7 @@ def params_trainable(setup: Setup) -> Finding:
     )
 
 
-def _why_frozen(setup: Setup, adapter: Adapter) -> tuple[str, str]:
+def _why_frozen(setup: Setup, adapter: adapters.Adapter) -> tuple[str, str]:
     frozen = f"The adapter {adapter.name!r} has no trainable parameter"
     if getattr(adapter.config, "inference_mode", False):
         return (

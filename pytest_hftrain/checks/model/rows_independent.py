@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.core.finding import Finding, failed, passed, unexamined
 from pytest_hftrain.core.words import listed
@@ -10,10 +8,7 @@ from pytest_hftrain.probes.batch import padding
 from pytest_hftrain.probes.model import independence
 from pytest_hftrain.rehearsal import rehearsal
 from pytest_hftrain.setup.under_test import Setup, partly
-from pytest_hftrain.step import trace
-
-if TYPE_CHECKING:
-    from pytest_hftrain.step.comparing import Effect
+from pytest_hftrain.step import comparing, trace
 
 
 @check(needs=["loss_has_grad_fn"], explained_by=DATA)
@@ -24,6 +19,9 @@ def rows_independent(setup: Setup) -> Finding:
     under absolute positions, a layer that runs along the batch, a language model that sees the
     token that it predicts, and packed examples that read each other. Blocks of running text are one
     example.
+
+    - pooled = states.mean(1)
+    + pooled = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
     """
     task = trace.task(setup)
     if not rehearsal.rehearse(setup).updates:
@@ -47,7 +45,9 @@ def rows_independent(setup: Setup) -> Finding:
     return unexamined(f"No scores of one row could be compared, in {task.name}.")
 
 
-def _dependence(setup: Setup, name: str, effect: Effect, rows: tuple[int, ...]) -> Finding:
+def _dependence(
+    setup: Setup, name: str, effect: comparing.Effect, rows: tuple[int, ...]
+) -> Finding:
     evidence = {
         "effect": (
             f"its scores move by {effect.change:.3%}; rounding accounts for {effect.noise:.3%}"

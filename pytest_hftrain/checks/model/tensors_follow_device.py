@@ -1,15 +1,11 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.checks import check
 from pytest_hftrain.core.finding import Finding, failed, passed, place, skipped
 from pytest_hftrain.probes.model import stray_tensors
 from pytest_hftrain.setup.under_test import Setup
-
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.model.stray_tensors import Stray
 
 
 @check(needs=["loss_has_grad_fn"], explained_by=["gradients_reach_params"], device="cpu")
@@ -21,6 +17,9 @@ def tensors_follow_device(setup: Setup) -> Finding:
     moved and `.numpy()` without `.cpu()`, and names the line. Where the file has a branch for CUDA,
     which may move the tensor, it is a warning. So is a second model, such as a teacher: it is often
     moved by whoever calls the factory, and else raises at the very first step.
+
+    - weight = torch.tensor([1.0, 3.0])
+    + weight = torch.tensor([1.0, 3.0], device=logits.device)
     """
     arguments = setup.training.arguments
     if arguments.device.type != "cpu":
@@ -43,7 +42,7 @@ def tensors_follow_device(setup: Setup) -> Finding:
     return dataclasses.replace(finding, frames=found.frames)
 
 
-def _words(found: Stray) -> tuple[str, str, str]:
+def _words(found: stray_tensors.Stray) -> tuple[str, str, str]:
     if found.kind == "numpy":
         return (
             "A tensor that would be on the GPU is turned into a NumPy array without .cpu().",

@@ -13,6 +13,9 @@ from pytest_hftrain.probes.ranks import rank_launch
 from pytest_hftrain.rehearsal import evaluation, rehearsal
 from pytest_hftrain.setup.under_test import Setup
 
+# In a set of more batches for each rank, the repeats that fill up the last one weigh little.
+_MANY_BATCHES = 20
+
 
 @check(
     needs=["ranks_finish_steps", "evaluation_runs"],
@@ -25,6 +28,9 @@ def ranks_evaluate_once(setup: Setup) -> Finding:
 
     The last batches are filled up with repeats, which the Trainer takes out again. With an
     evaluation loader of your own it cannot, and the metrics count rows twice, or lose some.
+
+    - return DataLoader(rows, 8)  # from get_eval_dataloader
+    + return self.accelerator.prepare(DataLoader(rows, 8))
     """
     splits = evaluation.evaluation_splits(setup)
     if not splits:
@@ -52,9 +58,8 @@ def ranks_evaluate_once(setup: Setup) -> Finding:
                 f"Under {len(ranks)} processes, compute_metrics gets {counted(gathered, 'row')} for"
                 f" an evaluation set of {rows:,}.",
                 fix=fix,
-                # Repeats that only fill up the last batch weigh little in a real set.
                 mild=rows < gathered < len(ranks) * rows
-                and len(splits[0]) > 20 * len(ranks) * splits[0].batch_size,
+                and len(splits[0]) > _MANY_BATCHES * len(ranks) * splits[0].batch_size,
             )
     if counts:
         return passed(f"compute_metrics gets each of {counted(counts[0][1], 'row')} once.")

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.core import processes
@@ -13,10 +12,8 @@ from pytest_hftrain.core.finding import (
 )
 from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.probes.ranks import rank_launch
+from pytest_hftrain.setup.jobs import JobReport, JobResult
 from pytest_hftrain.setup.under_test import Setup
-
-if TYPE_CHECKING:
-    from pytest_hftrain.setup.jobs import JobReport, JobResult
 
 
 @check(
@@ -33,6 +30,9 @@ def ranks_finish_steps(setup: Setup) -> Finding:
     otherwise gloo on the CPU. They take four steps from the real loader, with a log, an evaluation
     and a save. A parameter that the loss never uses ends such a run at its second step. A deadlock
     is ended at the time limit, or after 45 idle seconds, and the finding says where each rank was.
+
+    - BertModel(config)  # the loss never uses its pooler
+    + BertModel(config, add_pooling_layer=False)
     """
     found = rank_launch.launch(setup)
     first = rank_launch.cause(found)

@@ -11,6 +11,11 @@ from pytest_hftrain.probes.ranks import rank_launch
 from pytest_hftrain.probes.training import accumulation
 from pytest_hftrain.setup.under_test import Setup, partly
 
+# A gradient that is off by less than the first share is the same; the second spoils training.
+_HARMLESS, _HARMFUL = 0.02, 0.3
+# Some releases count tokens before their shift, which scales the gradient a little.
+_LEAST_FACTOR, _MOST_FACTOR = 0.8, 1.25
+
 
 @check(
     needs=["replicas_stay_equal"],
@@ -26,6 +31,9 @@ def ranks_match_one_process(setup: Setup) -> Finding:
     factor. Under an optimizer such as Adam, which that does not affect, it is a warning. So is
     a loss that equals one process's, while each rank takes the others' rows as constants. It fails
     where a weight gets no gradient at all.
+
+    - return loss / self.args.world_size
+    + return loss
     """
     ranks = rank_launch.facts(setup, "a gradient")
     gradient = ranks[0].gradient
@@ -38,7 +46,7 @@ def ranks_match_one_process(setup: Setup) -> Finding:
     if gradient is None or not ways or not math.isfinite(gradient.norm()):
         return unexamined("The same rows could not be given to the ranks and to one process.")
     gather = f"gather with {pytorch.gather_with_gradients()}, which keeps gradients"
-    tolerance = max(alone.rounding, 0.02)
+    tolerance = max(alone.rounding, _HARMLESS)
     apart = min(float((gradient - way).norm() / way.norm()) for way in ways)
     if apart <= tolerance:
         return passed(f"The gradient is within {apart:.2%} of one process's.", apart=apart)
@@ -53,7 +61,7 @@ def ranks_match_one_process(setup: Setup) -> Finding:
     for way in ways:
         factor = float(gradient @ way / (way @ way))
         if factor > 0 and float((gradient - factor * way).norm() / gradient.norm()) <= tolerance:
-            if 0.8 < factor < 1.25:  # tokens are counted before their shift in some releases
+            if _LEAST_FACTOR < factor < _MOST_FACTOR:
                 return passed(f"The gradient is {factor:.2f} times one process's.", apart=apart)
             return failed(
                 f"Under {setup.settings.ranks} processes the gradient is {factor:.2g} times that of"
@@ -82,6 +90,6 @@ def ranks_match_one_process(setup: Setup) -> Finding:
             "look at what the loss does by rank: targets that are not offset after a gather, or a"
             " term that one rank alone adds"
         ),
-        mild=apart < 0.3,
+        mild=apart < _HARMFUL,
         apart=apart,
     )

@@ -29,6 +29,9 @@ def ranks_save_once(setup: Setup) -> Finding:
 
     A `_save` or a callback of your own runs on every rank. Their writes to one file interleave, and
     now and then leave it corrupt.
+
+    - torch.save(head.state_dict(), path)  # in on_save
+    + if args.should_save: torch.save(head.state_dict(), path)
     """
     first = rank_launch.cause(rank_launch.launch(setup))
     if first and first.raised and rank_launch.phase(setup, first) == "checkpoint":

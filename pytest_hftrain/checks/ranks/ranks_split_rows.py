@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import check, conditions
 from pytest_hftrain.core.finding import (
     Finding,
@@ -12,11 +10,11 @@ from pytest_hftrain.core.finding import (
 )
 from pytest_hftrain.core.words import counted, percent
 from pytest_hftrain.data import splits
-from pytest_hftrain.probes.ranks import rank_launch
+from pytest_hftrain.probes.ranks import epoch_rows, rank_launch
 from pytest_hftrain.setup.under_test import Setup
 
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.ranks.epoch_rows import Epoch
+# Shares of the rows. Samplers may repeat or drop a few to fill the last batches.
+_REPEATED, _NEARLY_ALL = 1.2, 0.95
 
 
 @check(
@@ -31,6 +29,9 @@ def ranks_split_rows(setup: Setup) -> Finding:
     A loader of your own is not sharded, so every rank trains on every row. Data that you shard
     yourself is sharded again, and half of it is never seen. An unseeded shuffle differs between the
     ranks, which then overlap. The few repeats that fill up the last batch are sound.
+
+    - return DataLoader(rows, 8)  # from get_train_dataloader
+    + return self.accelerator.prepare(DataLoader(rows, 8))
     """
     epochs = [facts.epoch for facts in rank_launch.facts(setup, "an epoch") if facts.epoch]
     alone = rank_launch.own_epoch(setup)
@@ -76,13 +77,15 @@ def ranks_split_rows(setup: Setup) -> Finding:
     return passed(f"The ranks share out {counted(rows, 'row')} of {extent}.", evidence)
 
 
-def _miscount(alone: Epoch, epochs: list[Epoch], slack: int) -> str:
+def _miscount(alone: epoch_rows.Epoch, epochs: list[epoch_rows.Epoch], slack: int) -> str:
     rows = sum(epoch.rows for epoch in epochs)
-    if rows > 1.2 * alone.rows + slack:
+    if rows > _REPEATED * alone.rows + slack:
         return f"each row is trained on {rows / alone.rows:.1f} times, not once"
     seen, wanted = len({key for epoch in epochs for key in epoch.keys}), len(set(alone.keys))
-    if alone.is_stream or wanted < 0.95 * alone.rows:  # drawn with replacement: only counts compare
+    if (
+        alone.is_stream or wanted < _NEARLY_ALL * alone.rows
+    ):  # drawn with replacement: only counts compare
         seen, wanted = rows, alone.rows
-    if seen < min(0.95 * wanted, wanted - slack):
+    if seen < min(_NEARLY_ALL * wanted, wanted - slack):
         return f"{percent(1 - seen / wanted)} of the rows reach no rank"
     return ""

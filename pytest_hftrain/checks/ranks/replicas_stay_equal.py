@@ -20,6 +20,9 @@ def replicas_stay_equal(setup: Setup) -> Finding:
     A loss that calls `self.model` in place of the wrapper that it is given never averages its
     gradients. Each rank then trains a model of its own on its share of the data, only the first is
     saved, and nothing raises.
+
+    - outputs = self.model(**inputs)  # in compute_loss
+    + outputs = model(**inputs)
     """
     first, *others = rank_launch.facts(setup, "their last step")
     if first.is_sharded:

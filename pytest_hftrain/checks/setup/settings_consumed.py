@@ -24,6 +24,9 @@ def settings_consumed(setup: Setup) -> Finding:
     `learning_rate` leaves the default in force. A key counts as read if a parser declares it, the
     program's own code names it, or its value has reached the training arguments. In a file that no
     parser reads, a key that resembles no known one is a warning.
+
+    - lerning_rate: 2.0e-4  # in the recipe
+    + learning_rate: 2.0e-4
     """
     keys = setup.sandbox.keys
     if not keys.offered:

@@ -12,6 +12,9 @@ from pytest_hftrain.sampling import sequences, tokenizing
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import trace
 
+# A smaller share of changed ids can be reserved tokens that were given a name.
+_OTHER_VOCABULARY = 0.2
+
 
 @check(needs=FED)
 def tokenizer_matches_model(setup: Setup) -> Finding:
@@ -20,6 +23,9 @@ def tokenizer_matches_model(setup: Setup) -> Finding:
     With another model's tokenizer every id means something else, and pre-training is lost without
     an error. A decoder that classifies reads the last token before `config.pad_token_id`, and
     generation stops at `generation_config.eos_token_id`; both must be the tokenizer's.
+
+    - tokenizer = AutoTokenizer.from_pretrained("bert-base-cased")  # for bert-base-uncased
+    + tokenizer = AutoTokenizer.from_pretrained("bert-base-uncased")
     """
     task, tokenizer = trace.task(setup), tokenizing.tokenizer(setup)
     if not task.tokens and not task.predicts_tokens:
@@ -29,7 +35,7 @@ def tokenizer_matches_model(setup: Setup) -> Finding:
             f"No tokenizer was found: pass {huggingface.processor_argument()}=tokenizer."
         )
     found = vocabulary.compare(setup)
-    if found and found.share > 0.2 and found.example and not found.has_new_embeddings:
+    if found and found.share > _OTHER_VOCABULARY and found.example and not found.has_new_embeddings:
         token, mine, theirs = found.example
         return failed(
             f"The tokenizer is not the checkpoint's: {percent(found.share)} of the data's token ids"

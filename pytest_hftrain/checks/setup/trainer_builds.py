@@ -33,6 +33,9 @@ def trainer_builds(setup: Setup) -> Finding:
     unless its handler loses nothing. An argument that the installed library no longer takes is
     answered with its successor. A Hub that cannot be reached is `errored`, as it says nothing of
     the setup.
+
+    - args = TrainingArguments(evaluation_strategy="epoch")
+    + args = TrainingArguments(eval_strategy="epoch")
     """
     try:
         training = setup.training

@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pytest_hftrain.checks import check
 from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
@@ -9,9 +7,6 @@ from pytest_hftrain.core.words import counted, listed
 from pytest_hftrain.probes.setup import weight_origin
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import trace
-
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.setup.weight_origin import Provenance
 
 _FINE_TUNING_RATE = 1e-4
 
@@ -23,6 +18,9 @@ def weights_loaded(setup: Setup) -> Finding:
     Names that do not match load nothing and raise nothing, with `from_pretrained` as with
     `load_state_dict(strict=False)`. Weights can also be initialized again after loading, or never
     be loaded because the model was made from the checkpoint's config. New heads are sound.
+
+    - model = AutoModelForSequenceClassification.from_config(config)
+    + model = AutoModelForSequenceClassification.from_pretrained(name, config=config)
     """
     found, states = weight_origin.provenance(setup), weight_origin.state_loads(setup)
     for state in states:
@@ -53,7 +51,7 @@ def weights_loaded(setup: Setup) -> Finding:
     return _from_config(setup) or skipped("The model was not loaded with from_pretrained.")
 
 
-def _judge(found: Provenance) -> Finding | None:
+def _judge(found: weight_origin.Provenance) -> Finding | None:
     # A backbone under the wrong name shows twice: as weights missing, and as weights left over.
     renamed = min(len(found.missing), len(found.load.unused)) > max(found.tensors / 3, 8)
     if renamed or len(found.missing_from_backbone) > found.tensors / 2:

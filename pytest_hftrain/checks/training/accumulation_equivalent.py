@@ -8,6 +8,9 @@ from pytest_hftrain.probes.training import accumulation
 from pytest_hftrain.rehearsal import rehearsal
 from pytest_hftrain.setup.under_test import Setup, partly
 
+# A wrong division makes the gradient of two micro-batches half or twice as large.
+_LEAST_RATIO, _MOST_RATIO = 0.7, 1.5
+
 
 @check(
     needs=["gradients_reach_params"],
@@ -19,6 +22,9 @@ def accumulation_equivalent(setup: Setup) -> Finding:
     The Trainer divides the loss by the accumulation steps unless it believes that the model has
     done so. Where it is wrong, the gradient is off by that factor. Under Adam this changes only the
     clipping and the logged loss, and is a warning; under SGD it multiplies the learning rate.
+
+    - return F.cross_entropy(logits, labels)  # in compute_loss_func
+    + return F.cross_entropy(logits, labels, reduction="sum") / num_items_in_batch
     """
     run = rehearsal.rehearse(setup)
     if not run.updates:
@@ -38,7 +44,7 @@ def accumulation_equivalent(setup: Setup) -> Finding:
                 ),
             )
         )
-    if scale is not None and not 0.7 < scale < 1.5:
+    if scale is not None and not _LEAST_RATIO < scale < _MOST_RATIO:
         findings.append(_scaled(setup, steps, scale, run.weights.optimizer))
     elif scale and (unequal := partly(accumulation.weighting, setup)) and unequal.is_real:
         findings.append(

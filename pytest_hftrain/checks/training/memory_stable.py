@@ -16,6 +16,9 @@ def memory_stable(setup: Setup) -> Finding:
     Outputs that are kept at each step end the run when memory is gone. The growth between equal
     steps is scaled to the configured batch and the planned number of steps. A buffer that is
     emptied at each log or epoch, or that keeps only the latest entries, counts up to its peak.
+
+    - self.history.append(outputs.logits)
+    + self.history.append(outputs.loss.item())
     """
     growth = leaks.growth(setup)
     measured: dict[str, Any] = {

@@ -15,6 +15,9 @@ def optimizer_covers_params(setup: Setup) -> Finding:
     One that was made before the model was loaded again, wrapped or resized steps tensors that are
     no longer in it. Layers that a callback unfreezes later are not in the Trainer's optimizer
     either, so the callbacks are played through the planned steps and epochs.
+
+    - optimizer = AdamW(model.parameters()); model = get_peft_model(model, config)
+    + model = get_peft_model(model, config); optimizer = AdamW(model.parameters())
     """
     run = rehearsal.rehearse(setup)
     if not run.steps:

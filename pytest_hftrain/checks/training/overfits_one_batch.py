@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.core.finding import Finding, failed, passed, unexamined
@@ -9,8 +9,8 @@ from pytest_hftrain.probes.training import overfit
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import trace
 
-if TYPE_CHECKING:
-    from pytest_hftrain.probes.training.overfit import Attempt
+# A loss that loses a smaller share of itself has only wandered.
+_LEAST_DROP = 0.05
 
 
 @check(
@@ -32,6 +32,9 @@ def overfits_one_batch(setup: Setup) -> Finding:
     small adapter or a probe may lack the capacity, so where the trainable weights fall short the
     test is repeated with every weight unfrozen, with fewer rows, and for longer; the result says
     so.
+
+    - logits = self.head(self.embeddings(input_ids)[:, 0])  # always the same token
+    + logits = self.head(self.encoder(input_ids).last_hidden_state[:, 0])
     """
     task = trace.task(setup)
     attempts = overfit.attempts(setup)
@@ -71,7 +74,7 @@ def overfits_one_batch(setup: Setup) -> Finding:
             **measured,
         )
     goal = f"{percent(setup.settings.overfit_accuracy)} {task.measure}"
-    falls = max(attempt.drop for attempt in attempts) > 0.05
+    falls = max(attempt.drop for attempt in attempts) > _LEAST_DROP
     if first.accuracy is None and falls:
         return unexamined(
             f"The loss fell by {percent(first.drop)}, but {task.name} has no accuracy to judge it"
@@ -91,13 +94,13 @@ def overfits_one_batch(setup: Setup) -> Finding:
     )
 
 
-def _label(attempt: Attempt, steps: int) -> str:
+def _label(attempt: overfit.Attempt, steps: int) -> str:
     return f"{counted(attempt.rows, 'row')}, {'all' if attempt.unfrozen else 'own'} weights" + (
         ", longer" if attempt.most_steps > steps else ""
     )
 
 
-def _result(attempt: Attempt, measure: str) -> str:
+def _result(attempt: overfit.Attempt, measure: str) -> str:
     accuracy = "" if attempt.accuracy is None else f"{percent(attempt.accuracy)} {measure} "
     losses = f", loss {attempt.losses[0]:.3g} to {attempt.losses[-1]:.3g}" if attempt.losses else ""
     return f"{accuracy}after {counted(attempt.steps, 'step')}{losses}"

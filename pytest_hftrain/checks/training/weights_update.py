@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import math
 import statistics
-from typing import TYPE_CHECKING
 
 from pytest_hftrain.checks import DATA, check
 from pytest_hftrain.checks.evidence import worst
@@ -11,10 +10,12 @@ from pytest_hftrain.core.words import counted, listed, percent
 from pytest_hftrain.probes.training import divergence
 from pytest_hftrain.rehearsal import rehearsal, schedule
 from pytest_hftrain.setup.under_test import Setup, partly
-from pytest_hftrain.step import trace
+from pytest_hftrain.step import trace, updates
 
-if TYPE_CHECKING:
-    from pytest_hftrain.step.updates import WeightFacts
+# Shares of 16-bit weights that a step changes. Even at a sound rate, the largest do not move.
+_MOVED_WARNS, _MOVED_FAILS = 0.7, 0.35
+# On one repeated batch a sound rate lowers the loss, or at worst leaves it near where it began.
+_DIVERGED = 1.5
 
 
 @check(
@@ -30,6 +31,9 @@ def weights_update(setup: Setup) -> Finding:
     small update rounds away, and Adam divides by zero in float16. It warns where a few steps at
     that rate make the loss diverge. Whatever the optimizer, a callback or the log raises is
     reported here.
+
+    - AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16)
+    + AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)  # with fp16=True
     """
     run = rehearsal.rehearse(setup)
     seen = run.weights
@@ -75,14 +79,14 @@ def weights_update(setup: Setup) -> Finding:
     )
 
 
-def _stuck(seen: WeightFacts) -> Finding | None:
+def _stuck(seen: updates.WeightFacts) -> Finding | None:
     coarse = [name for name in seen.moved if seen.dtypes[name] in ("bfloat16", "float16")]
     rate = max(filter(None, seen.rates.values()), default=0)
     if coarse and sum(seen.sizes[name] for name in coarse) > sum(seen.sizes.values()) / 2 and rate:
         share = sum(seen.moved[name] * seen.sizes[name] for name in coarse) / sum(
             seen.sizes[name] for name in coarse
         )
-        if share < 0.7:
+        if share < _MOVED_WARNS:
             return failed(
                 f"The weights are {seen.dtypes[coarse[0]]}, and at a learning rate of {rate:g} the"
                 f" update of {percent(1 - share)} of them is lost to rounding.",
@@ -90,7 +94,7 @@ def _stuck(seen: WeightFacts) -> Finding | None:
                     "load the weights in float32 and train with bf16=True, which keeps them so; or"
                     " use an adapter, or an optimizer with stochastic rounding"
                 ),
-                mild=share > 0.35,
+                mild=share > _MOVED_FAILS,
                 changed=share,
             )
     still = [name for name, share in seen.moved.items() if not share]
@@ -120,7 +124,7 @@ def _diverges(setup: Setup) -> Finding | None:
     if not losses or len(losses) < 2:
         return None
     late = statistics.median(losses[len(losses) // 2 :]) if math.isfinite(losses[-1]) else math.inf
-    if late <= 1.5 * max(abs(losses[0]), trace.task(setup).chance_loss() or 0):
+    if late <= _DIVERGED * max(abs(losses[0]), trace.task(setup).chance_loss() or 0):
         return None
     return warned(
         f"The loss diverges at the peak learning rate of {max(schedule.peaks(setup)):g}.",

@@ -11,6 +11,8 @@ from pytest_hftrain.compat import huggingface
 from pytest_hftrain.step.live import LiveStep
 
 _LEAST_LENGTH = 128
+# An 8-bit optimizer can only help where the state is about two float32 moments for each weight.
+_FULL_STATE_BYTES = 7
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def remedies(
         )
         options["length"] = [n for n in (spec.length // 4, spec.length // 2) if n >= _LEAST_LENGTH]
         options["small_optimizer"] = (
-            [True] if parts.get("optimizer state", 0) >= 7 * trained else []
+            [True] if parts.get("optimizer state", 0) >= _FULL_STATE_BYTES * trained else []
         )
     options = {name: values for name, values in options.items() if values}
     piled = Remedy()

@@ -19,6 +19,10 @@ from pytest_hftrain.setup.under_test import Setup, probe
 from pytest_hftrain.step import trace
 
 _ALONG_THE_TOKENS = ("token_type_ids", "position_ids")
+# Rows without a split word end on time, so only this share of misaligned rows need show it.
+_EARLY_ROWS = 0.3
+# Fewer rows, or shorter class names, could match the text by chance.
+_FEWEST_ROWS, _SHORTEST_NAME = 20, 3
 
 
 @probe("comparing the lengths of the columns")
@@ -72,7 +76,7 @@ def tags_end_early(setup: Setup, split: Split) -> list[int]:
         words = tokens.real & ~np.isin(tokens.ids, special)
         if words[places[-1] + 1 : places[-1] + 3].sum() == 2 and places[0] <= 1:
             early.append(tokens.row)
-    return early if tokenizer is not None and len(early) > 0.3 * len(rows) else []
+    return early if tokenizer is not None and len(early) > _EARLY_ROWS * len(rows) else []
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,11 @@ def names_in_the_text(setup: Setup, rows: list[Tokens], names: list[str]) -> boo
     """Return whether every row's text holds the name of its own class, and of no other."""
     tokenizer = tokenizing.tokenizer(setup)
     rows = [t for t in rows[:200] if len(t.labels) == 1 and 0 <= t.labels[0] < len(names)]
-    if tokenizer is None or len(rows) < 20 or min(map(len, names), default=0) < 3:
+    if (
+        tokenizer is None
+        or len(rows) < _FEWEST_ROWS
+        or min(map(len, names), default=0) < _SHORTEST_NAME
+    ):
         return False
     for tokens in rows:
         words = tokenizer.decode(

@@ -76,7 +76,12 @@ def truncation(setup: Setup, split: Split) -> Truncation | None:
     if not task.compares_pairs and sequences.are_blocks(rows) and not (known and others_end):
         return _cut(unended, limit, rows, loses_targets=False) if seen_cut[limit] else None
     # A document that is learned whole loses some text. An answer after a prompt loses its point.
-    after_prompt = np.mean([t.supervised.sum() < 0.8 * (limit - 1) for t in unended] or [0]) > 0.5
+    after_prompt = (
+        np.mean(
+            [t.supervised.sum() < sequences.MOSTLY_SUPERVISED * (limit - 1) for t in unended] or [0]
+        )
+        > 0.5
+    )
     return _cut(unended, limit, rows, loses_targets=bool(after_prompt))
 
 

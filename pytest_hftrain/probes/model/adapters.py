@@ -19,6 +19,8 @@ from pytest_hftrain.step import trace
 _ADDED_BY_PEFT = {"classifier", "pre_classifier", "score", "qa_outputs"}
 _MISTAKEN_SWITCHES = ("requires_grad", "require_grad", "required_grad", "requires_grad_")
 _MOST_TOKENS_COMPARED = 2000
+# Distances of an untrained row, as shares of a usual row's: from the mean, from another, from zero.
+_AT_THE_MEAN, _ALIKE, _AT_ZERO = 0.1, 0.03, 1e-3
 
 
 @dataclass
@@ -182,9 +184,9 @@ def untrained_targets(setup: Setup) -> Untrained | None:
     loaded = [load.vocabulary for load in setup.sandbox.loads.within(model) if load.vocabulary]
     is_new = torch.from_numpy(ids >= min(loaded, default=len(weight))).to(rows.device)
     # `resize_token_embeddings` starts new rows at the mean, which can never be the top score.
-    at_mean = is_new & ((rows - spread.mean(0)).norm(dim=1) < 0.1 * usual)
+    at_mean = is_new & ((rows - spread.mean(0)).norm(dim=1) < _AT_THE_MEAN * usual)
     indistinct = (
-        ((apart < 0.03 * usual) | at_mean | (rows.norm(dim=1) < 1e-3 * usual)).cpu().numpy()
+        ((apart < _ALIKE * usual) | at_mean | (rows.norm(dim=1) < _AT_ZERO * usual)).cpu().numpy()
     )
     if indistinct.any():
         return Untrained(ids[indistinct].tolist(), are_indistinct=True)

@@ -13,6 +13,9 @@ from pytest_hftrain.setup.under_test import Setup, probe
 from pytest_hftrain.step import noise
 from pytest_hftrain.training.interface import Training
 
+# The cosine below which a matrix was drawn anew: random ones are near 0, and tuned ones near 1.
+_RELATED = 0.5
+
 
 @dataclass(frozen=True)
 class Provenance:
@@ -74,7 +77,7 @@ def _is_unrelated(now: torch.Tensor, before: torch.Tensor) -> bool:
     return (
         now.shape == before.shape
         and bool(before.norm() > 0)
-        and float(torch.cosine_similarity(now, before, 0)) < 0.5
+        and float(torch.cosine_similarity(now, before, 0)) < _RELATED
     )
 
 

@@ -35,6 +35,8 @@ _LARGE_VOCABULARY = 20_000
 _BYTES_A_WEIGHT = 16
 # Without an accuracy to go by, the batch counts as learned when this share of the loss is gone.
 _ENOUGH_DROP, _ENOUGH_FOR_ANSWERS = 0.9, 0.5
+# Shares of the loss: the least progress over the patience, and a rise that is more than noise.
+_LEAST_PROGRESS, _REAL_RISE = 0.03, 0.02
 
 
 @dataclass
@@ -58,7 +60,9 @@ class Attempt:
     @property
     def has_stalled(self) -> bool:
         before, lately = self.losses[:-_PATIENCE], self.losses[-_PATIENCE:]
-        return len(before) > _PATIENCE and min(before) - min(lately) < 0.03 * abs(min(before))
+        return len(before) > _PATIENCE and min(before) - min(lately) < _LEAST_PROGRESS * abs(
+            min(before)
+        )
 
     @property
     def drop(self) -> float:
@@ -159,7 +163,7 @@ class _Learner:
         self._boost, self._last_loss = 1.0, math.inf
 
     def step(self, loss: float, scale: float) -> None:
-        rose = loss > self._last_loss + 0.02 * abs(self._last_loss)
+        rose = loss > self._last_loss + _REAL_RISE * abs(self._last_loss)
         self._boost = self._boost / 2 if rose else min(self._boost * 1.4, self._most_boost)
         self._last_loss = loss
         for group, rate in zip(self._adam.param_groups, self._rates, strict=True):
