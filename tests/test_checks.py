@@ -1,6 +1,7 @@
 """Every check, on real trainers: silent on the sound ones, and one named finding on each fault."""
 
 import functools
+import inspect
 import re
 
 import kit
@@ -62,7 +63,10 @@ def test_every_check_is_seen_to_pass_and_to_fail():
     """Those that need a GPU, a flag or a file are in modules of their own."""
     usual = {name for name, check in CHECKS.items() if check.stage != "gpu" and not check.asked_by}
     assert {name for case in SOUND for name in case.checks} == usual
-    assert {case.checks[0] for case in FAULTY if case.outcome == "failed"} == usual
+    assert {case.checks[0] for case in FAULTY} == usual
+    sources = {name: inspect.getsource(inspect.getmodule(CHECKS[name].judge)) for name in usual}
+    only_warn = {name for name in usual if "failed(" not in sources[name]}
+    assert {case.checks[0] for case in FAULTY if case.outcome == "failed"} == usual - only_warn
 
 
 @pytest.mark.parametrize(

@@ -54,9 +54,9 @@ class Check:
     device: Literal["", "cpu", "cuda"] = ""
     """The only kind of device on which it has a verdict, if there is one."""
     requires: Sequence[Condition] = ()
-    """It skips unless the setup meets these."""
+    """Unless the setup meets these, it does not run, and the summary lists it as not covered."""
     passes_only_with: Sequence[Condition] = ()
-    """It can fail without these, but then skips in place of passing."""
+    """It can fail without these, but a pass is then listed as not covered."""
     reports: Sequence[str] = ()
     """The faults that it reports. A check whose probe meets one of them is blocked by this one."""
     core: bool = False

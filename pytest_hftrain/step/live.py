@@ -203,13 +203,14 @@ def attempt_in_training(setup: Setup, batch: Any, work: Callable[[LiveStep], T])
     return outcome[0]
 
 
-def update_gradient(live: LiveStep, batches: Sequence[Any]) -> torch.Tensor:
-    """Return excerpts of the unscaled gradient of one update on these batches."""
+def gradient_excerpt(live: LiveStep, batches: Sequence[Any]) -> torch.Tensor:
+    """Take one update's gradient, and return a sample of it: to compare, not to take norms of."""
     live.finite_update(batches)
-    return present_gradient(live)
+    return present_gradient_excerpt(live)
 
 
-def present_gradient(live: LiveStep) -> torch.Tensor:
+def present_gradient_excerpt(live: LiveStep) -> torch.Tensor:
+    """Return a sample of each trained weight's unscaled gradient, as one vector."""
     trained = [p for p in live.model.parameters() if p.requires_grad]
     parts = [excerpt(p).zero_() if p.grad is None else excerpt(p.grad.to_dense()) for p in trained]
     return torch.cat(parts).double() / live.training.loss_scale

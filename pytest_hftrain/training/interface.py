@@ -38,6 +38,7 @@ class Arguments(Protocol):
     max_steps: int
     num_train_epochs: float
     learning_rate: float
+    max_grad_norm: float
     dataloader_num_workers: int
     eval_strategy: str
     save_strategy: str

@@ -197,7 +197,7 @@ class TrainerTraining(Training):
         return self.source.accelerator.autocast()  # type: ignore[no-any-return]
 
     def clip_gradients(self) -> None:
-        accelerator, limit = self.source.accelerator, self.source.args.max_grad_norm or torch.inf
+        accelerator, limit = self.source.accelerator, self.arguments.max_grad_norm or torch.inf
         accelerator.sync_gradients = True
         accelerator.clip_grad_norm_(self.model.parameters(), limit)
 

@@ -14,7 +14,7 @@ from pytest_hftrain.sampling import small_batches
 from pytest_hftrain.setup.under_test import Setup, probe
 from pytest_hftrain.step import updates
 from pytest_hftrain.step.comparing import distance, in_float32
-from pytest_hftrain.step.live import LiveStep, attempt_in_training, update_gradient
+from pytest_hftrain.step.live import LiveStep, attempt_in_training, gradient_excerpt
 from pytest_hftrain.step.noise import epsilon
 from pytest_hftrain.training.interface import Training
 
@@ -92,7 +92,7 @@ def comparison(setup: Setup) -> PrecisionGap | Raised:
     batch = _batches(setup)[0]
 
     def measure(live: LiveStep, given: Any) -> tuple[float, torch.Tensor]:
-        gradient = update_gradient(live, [given])
+        gradient = gradient_excerpt(live, [given])
         assert live.last
         return live.last.loss.detach().float().mean().item(), gradient
 

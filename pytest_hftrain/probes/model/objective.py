@@ -19,9 +19,9 @@ from pytest_hftrain.step.index_guard import last_operation
 from pytest_hftrain.step.live import (
     LiveStep,
     Pass,
+    gradient_excerpt,
     inside_training,
-    present_gradient,
-    update_gradient,
+    present_gradient_excerpt,
 )
 from pytest_hftrain.tasks.detect import scores_of
 from pytest_hftrain.tasks.task import IGNORE, Columns, MultiLabel, Regression, Span, Task
@@ -159,7 +159,7 @@ def _compare_gradients(
 ) -> None:
     if first.call is None or (first.scores is not None and task.targets):
         return
-    theirs = update_gradient(live, [batch])
+    theirs = gradient_excerpt(live, [batch])
     live.model.zero_grad()
     inputs = {k: v for k, v in first.call.kwargs.items() if k in first.batch and k != "labels"}
     scores = scores_of(live.model(*first.call.args, **inputs))
@@ -168,7 +168,7 @@ def _compare_gradients(
         return
     own.backward()
     found.start = float(own.detach()) if task.targets else None
-    ours = present_gradient(live)
+    ours = present_gradient_excerpt(live)
     if theirs.norm() > 0 and ours.norm() > 0:
         found.alignment = float(theirs @ ours / (theirs.norm() * ours.norm()))
 
@@ -243,7 +243,7 @@ def zero_factors(setup: Setup) -> list[str]:
             ):
                 with Patches() as patches, contextlib.suppress(Exception):
                     patches.set(live.training.source, name, 0.5)
-                    found += [name] if update_gradient(live, [batch]).any() else []
+                    found += [name] if gradient_excerpt(live, [batch]).any() else []
         return found
 
     return inside_training(setup, batch, run)

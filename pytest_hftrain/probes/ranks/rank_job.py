@@ -19,7 +19,7 @@ from pytest_hftrain.rehearsal import evaluation, watch_rollouts
 from pytest_hftrain.setup.jobs import Job
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import live, noise, updates
-from pytest_hftrain.step.live import update_gradient
+from pytest_hftrain.step.live import gradient_excerpt
 from pytest_hftrain.step.trace import has_decoder
 from pytest_hftrain.training.interface import EVENTS_STEP, Observer, Run, Training
 from pytest_hftrain.util.batches import cropped, volume
@@ -159,6 +159,6 @@ def _take_gradient(setup: Setup, spec: RankSpec, batch: Any, facts: RankFacts) -
         for name, parameter in noise.parameters_of(alive.training).items():
             if name in spec.weights and spec.weights[name].shape == parameter.shape:
                 parameter.data = spec.weights[name].to(parameter.device)
-        facts.gradient, facts.loss = update_gradient(alive, [batch]), alive.last_loss
+        facts.gradient, facts.loss = gradient_excerpt(alive, [batch]), alive.last_loss
 
     live.attempt_in_training(setup, batch, take)

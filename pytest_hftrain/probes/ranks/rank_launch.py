@@ -23,7 +23,7 @@ from pytest_hftrain.setup.jobs import JobReport, JobResult
 from pytest_hftrain.setup.under_test import Setup, probe
 from pytest_hftrain.step import gpu_memory, trace, updates
 from pytest_hftrain.step.comparing import distance, rounding
-from pytest_hftrain.step.live import LiveStep, attempt_in_training, update_gradient
+from pytest_hftrain.step.live import LiveStep, attempt_in_training, gradient_excerpt
 from pytest_hftrain.training.interface import Phase
 
 # What the ranks raise that were only waiting for the one that died.
@@ -67,15 +67,15 @@ def reference(setup: Setup) -> Reference:
         live.silence_noise()
         random = weight_origin.random_parameters(setup, live.training)
         found.weights = {name: p.detach().to("cpu", copy=True) for name, p in random.items()}
-        alone = [update_gradient(live, [batch]) for batch in batches]
-        again = functools.partial(update_gradient, live, batches[:1])
+        alone = [gradient_excerpt(live, [batch]) for batch in batches]
+        again = functools.partial(gradient_excerpt, live, batches[:1])
         found.rounding = rounding(live.model, again, alone[0], distance) if alone[0].any() else 0.0
         found.batches, found.gradients = batches, [torch.stack(alone).mean(0)]
         found.sizes = {name: len(part) for name, part in updates.excerpts(live.model).items()}
         if joined:
-            found.gradients.append(update_gradient(live, joined))
+            found.gradients.append(gradient_excerpt(live, joined))
             found.joined_loss = live.last_loss
-        found.gradients.append(update_gradient(live, batches))
+        found.gradients.append(gradient_excerpt(live, batches))
 
     return Reference() if attempt_in_training(setup, batches[0], run) else found
 

@@ -16,7 +16,7 @@ from pytest_hftrain.sampling import sequences, small_batches
 from pytest_hftrain.setup.under_test import Setup, probe
 from pytest_hftrain.step import trace
 from pytest_hftrain.step.comparing import Effect, compare, distance
-from pytest_hftrain.step.live import LiveStep, inside_training, update_gradient
+from pytest_hftrain.step.live import LiveStep, gradient_excerpt, inside_training
 from pytest_hftrain.step.updates import excerpt, inner_optimizer
 from pytest_hftrain.util.batches import columns_of, replaced
 from pytest_hftrain.util.patches import Patches
@@ -26,7 +26,7 @@ _HARMLESS_RECOMPUTING, _HARMLESS_WEIGHTING = 0.01, 0.2
 
 
 def _nonzero_gradient(live: LiveStep, batches: Sequence[Any]) -> torch.Tensor:
-    found = update_gradient(live, batches)
+    found = gradient_excerpt(live, batches)
     if not 0 < found.norm() < torch.inf:
         raise CannotJudge("The batch's gradient is zero or not finite, so it cannot be compared.")
     return found
@@ -58,7 +58,7 @@ def scale(setup: Setup) -> float:
     def run(live: LiveStep) -> float:
         live.silence_noise()
         return float(
-            update_gradient(live, [batch, batch]).norm() / _nonzero_gradient(live, [whole]).norm()
+            gradient_excerpt(live, [batch, batch]).norm() / _nonzero_gradient(live, [whole]).norm()
         )
 
     return inside_training(setup, batch, run)
@@ -90,7 +90,7 @@ def weighting(setup: Setup) -> Effect | None:
         return compare(
             live,
             lambda: _nonzero_gradient(live, [whole]),
-            lambda: update_gradient(live, [_rows(whole, [0]), _rows(whole, [1])]),
+            lambda: gradient_excerpt(live, [_rows(whole, [0]), _rows(whole, [1])]),
             distance,
             _HARMLESS_WEIGHTING,
         )
