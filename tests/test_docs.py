@@ -57,16 +57,25 @@ def test_every_message_that_a_finding_quotes_is_on_the_page_of_errors():
     assert {message for message in quoted if message not in page} == set()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh")], ids=lambda page: page.name)
+# The one check, or the few, that a page is about. These take long.
+PICKED = {"upgrades.md": "baseline_", "large-models.md": "fits_memory"}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name in PICKED else [])
+        for page in PAGES
+        if blocks(page, "sh")
+    ],
+)
 def test_the_commands_run_in_the_example(example, page):
     """In this process and on one check, where the page is about no other, to keep it short."""
     settings = (example.path / "pyproject.toml").read_text()
     example.write(
         "pyproject.toml", settings.replace("[tool.hftrain]", "[tool.hftrain]\nin_process = true")
     )
-    picked = {"upgrades.md": "baseline_", "large-models.md": "fits_memory"}.get(
-        page.name, "labels_in_range"
-    )
+    picked = PICKED.get(page.name, "labels_in_range")
     commands = [
         shlex.split(line, comments=True)
         for text in blocks(page, "sh")

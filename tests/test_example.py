@@ -12,7 +12,6 @@ def alarms(checks):
     ]
 
 
-@pytest.mark.smoke
 def test_it_passes_offline(example, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     result, setups = example.check("-rp", fresh=True)

@@ -90,7 +90,14 @@ def applied(original, name, value):
     return changed
 
 
-@pytest.mark.parametrize(("setup", "name", "taker"), FIXES, ids=[f"{s}-{n}" for s, n, _ in FIXES])
+def marked(setup, name, taker):
+    is_slow = setup == "seq2seq_logits_are_kept"  # it has 1.5 million rows
+    return pytest.param(
+        setup, name, taker, id=f"{setup}-{name}", marks=[pytest.mark.slow] if is_slow else []
+    )
+
+
+@pytest.mark.parametrize(("setup", "name", "taker"), [marked(*fix) for fix in FIXES])
 def test_the_argument_of_a_fix_makes_the_check_pass(setup, name, taker, monkeypatch):
     (case,) = (case for case in FAULTY if case.factory.__name__ == setup)
     fix = finding(case.factory, *case.checks, **case.settings).fix

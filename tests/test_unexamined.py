@@ -48,6 +48,8 @@ FOR_A_GPU = {"allocation.growth", "headroom.fits", "precision.comparison", "prec
 STARTS_PROCESSES = {"rank_launch.launch", "forecast.forecast"}
 # For these, what the model raises is the fact. One check reports it, and blocks the others.
 REPORTED_BY = dict.fromkeys(["trace.trace", "rehearsal.rehearse"], "loss_has_grad_fn")
+# The ranks are launched without this one's gradients, which a single check compares with.
+REPORTED_BY["rank_launch.reference"] = "ranks_match_one_process"
 
 
 class Sabotage:
