@@ -49,8 +49,8 @@ def _checks_of(stage: str) -> list[Check]:
     package = importlib.import_module(f"pytest_hftrain.checks.{stage}")
     files = [module.name for module in pkgutil.iter_modules(package.__path__)]
     names = dict.fromkeys([*_ORDER[stage].split(), *files])
-    found = (vars(importlib.import_module(f"{package.__name__}.{n}")).get(n) for n in names)
-    return [one for one in found if isinstance(one, Check)]
+    modules = (importlib.import_module(f"{package.__name__}.{name}") for name in names)
+    return [one for module in modules for one in vars(module).values() if isinstance(one, Check)]
 
 
 with deferring(f"pytest_hftrain.{package}" for package in _NEED_TORCH):
