@@ -31,7 +31,7 @@ def ranks_save_once(setup: Setup) -> Finding:
     now and then leave it corrupt.
 
     - torch.save(head.state_dict(), path)  # in on_save
-    + if args.should_save: torch.save(head.state_dict(), path)
+    + accelerator.save(head.state_dict(), path)  # which writes on the main process alone
     """
     first = rank_launch.cause(rank_launch.launch(setup))
     if first and first.raised and rank_launch.phase(setup, first) == "checkpoint":
