@@ -92,7 +92,7 @@ class Imitated:
             return wrapper.module(*args, **kwargs)
 
         self._patch(torch.cuda, "device_count", lambda: 2)
-        self._patch(environment, "cards", lambda: [("Stand-in", "1.0")] * 2)
+        self._patch(environment, "gpus", lambda: [("Stand-in", "1.0")] * 2)
         self._patch(torch.nn.DataParallel, "__init__", wrap)
         self._patch(torch.nn.DataParallel, "forward", forward)
 

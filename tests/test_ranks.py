@@ -51,7 +51,6 @@ def test_a_trainer_written_for_one_process():
     )
 
 
-@pytest.mark.slow
 def test_a_loss_that_bypasses_the_wrapper():
     assert_found(
         on_two("bypassing"), replicas_stay_equal=r"bypasses the DistributedDataParallel wrapper"
@@ -96,7 +95,6 @@ def test_a_rank_that_dies_without_raising():
     assert_found(on_two("dying"), ranks_finish_steps=r"Rank 1 died.*exited with status 3")
 
 
-@pytest.mark.slow
 def test_a_deadlock_gives_each_stack_and_leaves_no_process(monkeypatch):
     monkeypatch.setattr(jobs, "_IDLE_SECONDS", 4)
     found = on_two("deadlocked")

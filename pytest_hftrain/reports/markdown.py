@@ -27,7 +27,7 @@ def render(run: Run) -> str:
 
 def _setup(run: Run, setup: SetupResult) -> Iterator[str]:
     yield f"### {_code(setup.name)}"
-    yield run.counter(setup)
+    yield run.tally(setup)
     for verdict in run.findings(setup):
         yield f"**{verdict.finding.outcome.value.capitalize()}: `{verdict.check}`**"
         fence = _fence(verdict.finding.message, 3)

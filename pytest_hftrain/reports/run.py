@@ -75,7 +75,7 @@ class Run:
             if v.finding.outcome is outcome
         ]
 
-    def counter(self, setup: SetupResult) -> str:
+    def tally(self, setup: SetupResult) -> str:
         counts = Counter(verdict.finding.outcome for verdict in setup.verdicts.values())
         return ", ".join(
             f"{counts[outcome]} {outcome.value}" for outcome in Outcome if counts[outcome]

@@ -42,7 +42,7 @@ def environment(found: Mapping[str, Any]) -> list[str]:
 
 def setup_summary(run: Run, setup: SetupResult) -> Iterator[str]:
     verdicts = run.verdicts_of(setup)
-    yield printable(f"{setup.name}: {run.counter(setup)}")
+    yield printable(f"{setup.name}: {run.tally(setup)}")
     lines = list(identity_lines(setup.identity))
     lines += [("replaced", note) for note in setup.substitutions]
     for verdict in verdicts:
