@@ -224,6 +224,13 @@ def test_an_ending_that_cannot_run_here_says_how_far_it_got(project, case):
     assert "saved the trained model to final" in found[EXPORTS].message
 
 
+def test_a_later_training_that_runs_out_of_time_is_no_pass(project, monkeypatch):
+    monkeypatch.setattr("pytest_hftrain.probes.export.later_trainings._SECONDS_FOR_ALL_CHECKS", 0)
+    found = examine(project, SOUND["trains the head, and then all"][0])
+    assert not alarms(found)
+    assert (found[LATER].is_gap, found[EXPORTS].outcome) == (True, "passed")
+
+
 def test_a_factorys_save_model_is_loaded_too():
     def saves_another_tokenizer():
         tokenizer = kit.tokenizer()

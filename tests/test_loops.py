@@ -271,6 +271,25 @@ def test_an_endless_loop_is_ended_and_says_so(project, monkeypatch):
     ) == (True, True)
 
 
+def test_a_loop_that_may_end_in_skipped_batches_gets_no_plan(project):
+    many = "loader = DataLoader(rows, 4, sampler=RandomSampler(rows, True, 4_000_000), collate_fn=collate)"
+    ends = STEP + "; count += 1\nif count == 500_000: break"
+    project.write("train.py", program(data=many, epochs="[0]", update=ends))
+    project.check("--hftrain=train.py", "-k", ONCE)
+    assert project.report["setups"][0]["plan"] is None
+
+
+def test_a_loop_may_end_between_its_forward_and_backward_pass(project):
+    forward = PARTS["forward"] + "\nif step: break"
+    found = examine(project, program(epochs="[0]", forward=forward), [ONCE])
+    assert not alarms(found)
+
+
+def test_a_best_model_whose_save_is_caught_is_not_called_never_saved(project):
+    keeps = "try:\n  if score.item() < best: torch.save(model.state_dict(), 'best.pt')\nexcept Exception: pass"
+    assert examine(project, program(end=SCORE + keeps), [BEST])[BEST].is_gap
+
+
 @pytest.mark.parametrize("epochs", ["range(2)", "itertools.count()"])
 def test_updates_by_hand_get_one_error(project, monkeypatch, epochs):
     monkeypatch.setattr(search, "_SECONDS_UNFOLLOWED", 0.3)

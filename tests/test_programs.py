@@ -425,7 +425,7 @@ def test_a_missing_package_needs_a_gpu_only_if_it_does(project, package, fix):
 
 
 def test_a_long_evaluation_before_training_is_cut_and_other_calls_are_not(project, monkeypatch):
-    monkeypatch.setattr("pytest_hftrain.target.evaluation_cap._SECONDS_BEFORE_TRAINING", 0)
+    monkeypatch.setattr("pytest_hftrain.target.loop.search._SECONDS_FOR_EARLY_SCORES", 0)
     project.write(
         "train.py",
         """

@@ -36,7 +36,7 @@ _FOR_A_LOOP = {
     r"Trainer\(data_collator=": "DataLoader(collate_fn=",
     r"TrainingArguments\(dataloader_": "DataLoader(",
     r"dataloader_(?=drop_last|num_workers)|per_device_(train|eval)_": "",
-    r", or give it to the Trainer as processing_class|; the Trainer does not shuffle streams": "",
+    r", or give it to the Trainer as \w+|; the Trainer does not shuffle streams": "",
     r"trainer\.save_model\(\)": "save_pretrained or torch.save",
     r"gradient_checkpointing=True": "model.gradient_checkpointing_enable()",
     r'optim="adamw_8bit"': "bitsandbytes.optim.AdamW8bit",

@@ -4,7 +4,6 @@ import functools
 import linecache
 import re
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -13,43 +12,10 @@ from pytest_hftrain.core.frames import is_users
 from pytest_hftrain.util.patches import Patches
 
 _EVALUATION_ROWS = 32
-_SECONDS_BEFORE_TRAINING = 10
 _EVALUATES = re.compile(r"(?<![a-z])evaluat")
 
 
-class EarlyScores:
-    """Repeats a model's last answer once its evaluations before training have had their time.
-
-    Calls for any other purpose stay real, as their answers may become training data.
-    """
-
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self._note, self._seconds = note, 0.0
-        self._last: tuple[int, Any, Any] | None = None
-
-    def call(self, run: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        from pytest_hftrain.util.batches import columns_of
-        from pytest_hftrain.util.shortcuts import repeated
-
-        if kwargs.get("past_key_values") is not None or not _is_evaluating():
-            return run(model, *args, **kwargs)
-        given, last = columns_of([args, kwargs]), self._last
-        if (
-            last
-            and last[0] == id(model)
-            and (answer := repeated(*last[1:], given, False)) is not None
-        ):
-            self._note("in a long evaluation before training, later answers are repeats")
-            return answer
-        began = time.monotonic()
-        output = run(model, *args, **kwargs)
-        self._seconds += time.monotonic() - began
-        if self._seconds > _SECONDS_BEFORE_TRAINING:
-            self._last = id(model), given, output
-        return output
-
-
-def _is_evaluating() -> bool:
+def is_evaluating() -> bool:
     """Return whether one of the program's lines that led here speaks of an evaluation."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         code = frame.f_code

@@ -1,6 +1,8 @@
 """Makes a call of a model cheap, while its answer keeps the shape that the program expects."""
 
-from collections.abc import Callable, Mapping
+import collections
+import time
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -46,6 +48,31 @@ def on_few_rows(call: Callable[..., Any], model: Any, /, *args: Any, **kwargs: A
         return call(model, *args, **kwargs)
     few = mapped([args, kwargs], lambda _, tensor: tensor[:_FEW_ROWS] if tensor.ndim else tensor)
     return _resized(call(model, *few[0], **few[1]), [{_FEW_ROWS: rows}])
+
+
+class Repeats:
+    """Makes calls of a model until they have had their time, and then repeats the last answer."""
+
+    def __init__(self, seconds: float, on_repeat: Callable[[], None]) -> None:
+        self._budget, self._on_repeat = seconds, on_repeat
+        self._seconds: dict[Hashable, float] = collections.defaultdict(float)
+        self._last: dict[Hashable, tuple[dict[str, torch.Tensor], Any]] = {}
+
+    def call(self, key: Hashable, run: Callable[[], Any], inputs: Any, generates: bool) -> Any:
+        """Return the answer to `inputs`. Calls with one `key` share their time and their answer."""
+        given, known = dict(columns_of(inputs)), self._last.get(key)
+        if known and (answer := repeated(*known, given, generates)) is not None:
+            self._on_repeat()
+            return answer
+        began = time.monotonic()
+        output = run()
+        self._seconds[key] += time.monotonic() - began
+        if self._seconds[key] > self._budget:
+            self._last[key] = given, output
+        return output
+
+    def forget(self) -> None:
+        self._last.clear()
 
 
 def repeated(

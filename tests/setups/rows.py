@@ -302,6 +302,12 @@ def decoder_start_token_twice():
     return tasks.speech_to_text([row | dict(labels=[kit.BOS, *row["labels"]]) for row in rows])
 
 
+@sound("text_survives_encoding")
+def start_token_twice_in_a_decoder_that_forces_nothing():
+    rows = [row | dict(labels=[kit.BOS, *row["labels"]]) for row in tasks.summary_rows()]
+    return tasks.seq2seq(rows, "bart")
+
+
 @sound(
     "text_survives_encoding",
     "rows_have_targets",

@@ -8,7 +8,7 @@ from pytest_hftrain.core.words import among, counted, percent
 from pytest_hftrain.data import splits
 from pytest_hftrain.probes.data import duplicates, encoding, evaluators
 from pytest_hftrain.sampling import quoting
-from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.setup.under_test import Setup, partly
 from pytest_hftrain.step import trace
 
 # Public data sets often share a few per cent of their rows, and label a few twice.
@@ -43,7 +43,7 @@ def splits_disjoint(setup: Setup) -> Finding:
     findings = [_conflicting(setup, train, conflicts)]
     findings += [_leak(setup, split, found, has_clean_one) for split, found in overlaps.items()]
     findings += [evaluation_rules.rows_without_a_loader(setup)] if setup.is_loop else []
-    findings += [] if setup.is_loop else map(_in_an_evaluator, evaluators.leaks(setup))
+    findings += map(_in_an_evaluator, partly(evaluators.leaks, setup) or ())
     evidence = {"train": train.coverage(conflicts.examined)}
     evidence |= {split.name: split.coverage(found.examined) for split, found in overlaps.items()}
     apart = "No evaluation row is a training row. " if overlaps else ""

@@ -12,7 +12,7 @@ from pytest_hftrain.step import trace
 
 _DOUBLED = {
     "start": (
-        "Rows begin with the start token {} twice, which inference does not.",
+        "Rows begin with the start token {} twice, unlike what the model was pretrained on.",
         "tokenize with add_special_tokens=False what a chat template or you have marked up already",
     ),
     "end": (

@@ -17,6 +17,7 @@ from pytest_hftrain.setup.under_test import Setup
     needs=["evaluation_runs"],
     explained_by=[*DATA, "evaluation_repeatable"],
     for_a_loop=evaluation_rules.plateau_direction,
+    leaves_open="scores that the program computes by hand",
 )
 def metrics_reward_targets(setup: Setup) -> Finding:
     """Perfect predictions score best, and the watched metric points the right way.

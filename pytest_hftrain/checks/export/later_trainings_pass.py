@@ -8,7 +8,7 @@ from pytest_hftrain.checks.evidence import worst
 from pytest_hftrain.checks.export import NEEDS
 from pytest_hftrain.core.finding import Finding, Outcome, failed, passed, skipped, unexamined
 from pytest_hftrain.core.words import counted, listed
-from pytest_hftrain.probes.export import timeline
+from pytest_hftrain.probes.export import later_trainings, timeline
 from pytest_hftrain.setup.under_test import OUT_OF_TIME, Setup
 
 # These judge the program, and have spoken at its first training.
@@ -50,7 +50,7 @@ def later_trainings_pass(setup: Setup) -> Finding:
                 f"A later loop, at {later.at[-1]}, gets only what its timeline shows."
             )
         if later.findings is None:
-            return unexamined(f"Only {timeline.MOST_CHECKED} later trainings are checked.")
+            return unexamined(f"Only {later_trainings.MOST_CHECKED} later trainings are checked.")
         for name, one in later.findings.items():
             if one.headline == OUT_OF_TIME or one.outcome is Outcome.ERRORED:
                 return unexamined(f"At {later.at[-1]}, {name} has no verdict. {one.headline}")
@@ -67,7 +67,7 @@ def later_trainings_pass(setup: Setup) -> Finding:
     )
 
 
-def _faults(setup: Setup, number: int, later: timeline.Later) -> Iterator[Finding]:
+def _faults(setup: Setup, number: int, later: later_trainings.Later) -> Iterator[Finding]:
     leaked, scored = later.leaked
     if leaked > _LEAKED * scored:
         yield failed(

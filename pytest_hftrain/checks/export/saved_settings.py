@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pytest_hftrain.compat import huggingface
 from pytest_hftrain.core.finding import Finding, Quote, Raised, failed
 from pytest_hftrain.core.words import listed
 from pytest_hftrain.probes.export import exports, timeline, trained
@@ -94,7 +95,7 @@ def _no_tokenizer(
             f"The tokenizer is not saved with the model in {export.name}{changed}. Loading one from"
             " there fails, or gives one with no vocabulary.",
             {"files": listed(export.files, 8)},
-            fix=f"{_SAVE_IT}, or give it to the Trainer as processing_class",
+            fix=f"{_SAVE_IT}, or give it to the Trainer as {huggingface.processor_argument()}",
             at=export.at,
             mild=not (is_needed or is_changed),
         )

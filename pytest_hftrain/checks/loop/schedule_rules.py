@@ -46,7 +46,7 @@ def judge(setup: Setup) -> Finding:
 def _is_planned(setup: Setup, record: watch.Record) -> bool:
     """Return whether the run that was followed is at least as short as the real one."""
     is_shared = setup.sandbox.processes > 1 and not setup.sandbox.gpus.has_launcher
-    return record.is_whole and not is_shared and not (record.cut_passes and record.may_break)
+    return record.is_counted and not is_shared
 
 
 def _faults(setup: Setup, record: watch.Record, course: rates.Course) -> Iterator[Finding | None]:

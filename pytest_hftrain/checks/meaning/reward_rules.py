@@ -141,9 +141,12 @@ def _turned_round(study: rewards.Study, trial: rewards.Trial) -> Finding | None:
         what, shown = "repeating itself", pair
     else:
         return None
+    return _wrong_sign(study, trial, f"pays the policy for {what}", shown)
+
+
+def _wrong_sign(study: rewards.Study, trial: rewards.Trial, how: str, shown: list[str]) -> Finding:
     return failed(
-        f"The reward {score.reward.name} pays the policy for {what}: its sign is the wrong way"
-        " round.",
+        f"The reward {study.scorer.reward.name} {how}: its sign is the wrong way round.",
         _example(study, trial, *shown),
         fix="a reward is maximized: negate a distance or a penalty",
     )
@@ -157,12 +160,8 @@ def _reference_scores_least(study: rewards.Study, trials: list[rewards.Trial]) -
         copy, *others = (score.reward.weight * value for value in score(trial.row, texts))
         if not (all(copy < other for other in others) and len(set(others)) > 1):
             return None
-    return failed(
-        f"The reward {score.reward.name} scores the reference answer lower than junk: its sign is"
-        " the wrong way round.",
-        _example(study, trials[0], tried[0][0], junk[1]),
-        fix="a reward is maximized: negate a distance or a penalty",
-    )
+    how = "scores the reference answer lower than junk"
+    return _wrong_sign(study, trials[0], how, [tried[0][0], junk[1]])
 
 
 def _cannot_score(study: rewards.Study, trials: list[rewards.Trial]) -> Finding:

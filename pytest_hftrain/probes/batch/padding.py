@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.data import examples
 from pytest_hftrain.data.examples import Example
 from pytest_hftrain.data.ragged import Array
@@ -179,7 +179,10 @@ def scored_by_the_loss(setup: Setup) -> int:
     """Return on how many places inside the padding the loss depends, where no labels tell."""
     task, split = trace.task(setup), train_split(setup)
     ordered = examples.by_size(setup, split)
-    rows = [ordered[0].row, ordered[len(ordered) // 2].row][: split.batch_size]
+    shortest, longer = ordered[0], ordered[len(ordered) // 2 :]
+    width = shortest.shapes.get(task.mask, (0,))[-1] + 1
+    other = next((one for one in longer if one.shapes.get(task.mask, (0,))[-1] > width), longer[0])
+    rows = [shortest.row, other.row][: split.batch_size]
     batch = small_batches.at_a_size_that_runs(setup, split, rows)
     if isinstance(batch, Raised):
         raise setup.gap(batch)
@@ -188,6 +191,8 @@ def scored_by_the_loss(setup: Setup) -> int:
         live.silence_noise()
         one_pass = live.forward(batch)
         scores, hidden = one_pass.scores, one_pass.batch[task.mask] == 0
+        if scores is None and task.writes_text:
+            raise CannotJudge("The loss is fused, so its scores cannot be followed to the padding.")
         if scores is None or scores.shape[:-1] != hidden.shape or not scores.requires_grad:
             return 0
         (slope,) = torch.autograd.grad(one_pass.loss.sum(), scores, allow_unused=True)

@@ -10,6 +10,7 @@ from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.core.plan import Plan
 from pytest_hftrain.data.splits import all_splits, train_split
 from pytest_hftrain.probes.capacity import forecast, real_size
+from pytest_hftrain.probes.export import timeline
 from pytest_hftrain.sampling import largest_batch, sequences, small_batches
 from pytest_hftrain.setup.under_test import Setup, probe
 from pytest_hftrain.step import trace
@@ -46,8 +47,8 @@ def plan(setup: Setup) -> Plan:
     if setup.is_loop:
         all_splits(setup)  # which follows the loop
         training = setup.training
-        if not training.planned_rates:
-            raise CannotJudge("The loop was not followed to its end, so its length is not known.")
+        if not training.planned_rates or not timeline.of_loop(setup).is_counted:
+            raise CannotJudge("The loop was cut short here, and its length is not known.")
         steps = math.ceil(training.planned_steps / processes)
     else:
         steps, checkpoints, each = inside_training(

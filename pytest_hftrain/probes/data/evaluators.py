@@ -5,8 +5,9 @@ sentence-transformers evaluates so, beside or in place of an `eval_dataset`.
 
 from dataclasses import dataclass
 
+from pytest_hftrain.core.finding import CannotJudge
 from pytest_hftrain.data.arrow import Stored
-from pytest_hftrain.setup.under_test import Setup
+from pytest_hftrain.setup.under_test import Setup, probe
 from pytest_hftrain.util.object_graph import own_attributes, reachable
 
 
@@ -19,12 +20,17 @@ class Leak:
     of: int
 
 
+@probe("comparing the evaluators' texts with the training data")
 def leaks(setup: Setup) -> list[Leak]:
+    if setup.is_loop:
+        return []
     held = (value for _, value in reachable(setup.training.source, ""))
     scored = [(type(one).__name__, _rows_of(one)) for one in held if _is_an_evaluator(one)]
     unseen, data = {row for _, rows in scored for row in rows}, setup.training.train_data
     tables = map(Stored.of, data.values() if isinstance(data, dict) else [data])
-    for stored in filter(None, tables if unseen else ()):
+    for stored in tables if unseen else ():
+        if stored is None:
+            raise CannotJudge("The evaluator's texts can only be compared with a stored Dataset.")
         for _, batch in stored.batches(stored.text):
             columns = (column.to_pylist() for column in batch.columns)
             unseen.difference_update(map(frozenset, zip(*columns, strict=True)))

@@ -4,9 +4,7 @@ Generation stops after a few tokens. A model that has had its time is not run ag
 is given once more, in the new batch's shape. So a test set keeps its length, and costs little.
 """
 
-import collections
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +12,8 @@ import torch
 
 from pytest_hftrain.compat import pytorch
 from pytest_hftrain.sandbox.isolation import side_effects
-from pytest_hftrain.util.batches import columns_of
 from pytest_hftrain.util.patches import Patches
-from pytest_hftrain.util.shortcuts import repeated, stopping_after
+from pytest_hftrain.util.shortcuts import Repeats, stopping_after
 
 _NEW_TOKENS = 6
 _SECONDS_FOR_A_MODEL = 2
@@ -33,17 +30,20 @@ Listener = Callable[[Any, Inputs, bool], None]
 class ModelCalls:
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note, self._is_inside = note, False
-        self._seconds: dict[Any, float] = collections.defaultdict(float)
-        self._last: dict[Any, tuple[dict[str, torch.Tensor], Any]] = {}
+        self._repeats = Repeats(_SECONDS_FOR_A_MODEL, self._note_repeat)
         self.listener: Listener = lambda model, inputs, generates: None
         self.has_generated = self.has_repeated = self.follows_a_loop = False
 
     def install(self, patches: Patches) -> None:
-        patches.callback(self._last.clear)
+        patches.callback(self._repeats.forget)
         patches.around(torch.nn.Module, "__call__", functools.partial(self._call, False))
         patches.at(f"{_GENERATORS[0]}.generate", self._shorten)
         for owner in _GENERATORS:
             patches.at(f"{owner}.generate", functools.partial(self._call, True))
+
+    def _note_repeat(self) -> None:
+        self._note("after training, a model's answers to later batches are repeats")
+        self.has_repeated = True
 
     def _shorten(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._note(f"after training, generation stops at {_NEW_TOKENS} tokens")
@@ -60,21 +60,13 @@ class ModelCalls:
             inputs = {getattr(model, "main_input_name", "input_ids"): args[0]} if args else {}
             inputs |= kw | ({"attention_mask": args[1]} if len(args) > 1 and not generates else {})
             self.listener(model, inputs, generates)
-            given = dict(columns_of(inputs))
-            key = id(model), generates, model.training, *inputs
+            run = functools.partial(original, model, *args, **kw)
             may_learn = self.follows_a_loop or not side_effects.are_stopped()
             learns = may_learn and torch.is_grad_enabled() and not generates
-            known = None if learns else self._last.get(key)
-            if known and (answer := repeated(*known, given, generates)) is not None:
-                self._note("after training, a model's answers to later batches are repeats")
-                self.has_repeated = True
-                return answer
-            began = time.monotonic()
-            output = original(model, *args, **kw)
-            self._seconds[key] += time.monotonic() - began
             has_state = any(kw.get(name) is not None for name in ("past_key_values", "streamer"))
-            if self._seconds[key] > _SECONDS_FOR_A_MODEL and not (learns or has_state):
-                self._last[key] = given, output
-            return output
+            if learns or has_state:
+                return run()
+            key = id(model), generates, model.training, *inputs
+            return self._repeats.call(key, run, inputs, generates)
         finally:
             self._is_inside = False

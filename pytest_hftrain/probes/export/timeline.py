@@ -7,21 +7,18 @@ import re
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from pytest_hftrain.core.finding import CannotJudge, DoesNotApply, Finding, Frame, Raised
+from pytest_hftrain.core.finding import CannotJudge, DoesNotApply, Frame, Raised
 from pytest_hftrain.core.frames import is_users
-from pytest_hftrain.data import splits
-from pytest_hftrain.data.ragged import Array
-from pytest_hftrain.probes.data import duplicates
 from pytest_hftrain.probes.export import exports, looping, trained, unreached, weights
 from pytest_hftrain.probes.export.exports import Export, Seen
+from pytest_hftrain.probes.export.later_trainings import Later, LaterTrainings, hashes
 from pytest_hftrain.probes.export.model_calls import ModelCalls
 from pytest_hftrain.probes.export.time_limit import TimeLimit
 from pytest_hftrain.probes.export.trained import Encoding, Trained
@@ -38,30 +35,12 @@ from pytest_hftrain.training.interface import Run
 from pytest_hftrain.training.loop.backend import LoopTraining
 from pytest_hftrain.util.patches import Patches
 
-MOST_CHECKED = 3
-"""How many later trainings get all the checks."""
-_SECONDS_FOR_THE_PROGRAM, _SECONDS_FOR_LATER_CHECKS = 90, 120
+_SECONDS_FOR_THE_PROGRAM = 90
 _THREAD_SECONDS = 5
 _READERS = ("shutil:copyfile", "shutil:move", "peft.peft_model:PeftModel.load_adapter")
 _MODEL_FILES = re.compile(
     r"\.(bin|ckpt|gguf|gz|h5|joblib|np[yz]|onnx|pickle|pkl|pt[2eh]?|safetensors|tar|tgz|zip)$"
 )
-
-
-@dataclass
-class Later:
-    """A training after the first."""
-
-    at: tuple[Frame, ...]
-    is_repeat: bool
-    findings: Mapping[str, Finding] | None = None
-    """None where it was not checked."""
-    leaked: tuple[int, int] = (0, 0)
-    """How many of its evaluation rows the model has been trained on before, and of how many."""
-    resumes_at: int = 0
-    """The step of the checkpoint from which it is told to resume, if another trainer wrote that."""
-    steps: int = 0
-    is_loop: bool = False
 
 
 @dataclass
@@ -174,11 +153,6 @@ class _Follower:
         self._calls = ModelCalls(setup.sandbox.note)
         self._uses = UseWatch(setup.sandbox, self._found.trainings)
         self._limit = TimeLimit(min(_SECONDS_FOR_THE_PROGRAM, setup.settings.timeout / 4))
-        self._checking_seconds = min(_SECONDS_FOR_LATER_CHECKS, setup.settings.timeout / 3)
-        self._began: dict[Any, float] = {}
-        """For each distinct training, when the first of its kind began."""
-        self._kind: Any = None
-        self._trained_rows: Array = np.array([], np.uint64)
 
     def follow_each_training(self) -> Timeline:
         own = trained.prepare(self._setup)
@@ -190,7 +164,7 @@ class _Follower:
         if raised := trace.trace(setup).raised or setup.training.first_step_raised:
             raise CannotJudge(f"The loop's first step raises {raised.kind}.", "forward")
         own, began = trained.prepare(setup, is_rehearsed=False), time.time() - 0.05
-        _hashes(setup)
+        hashes(setup)
         with setup.borrowed() as training:
             assert isinstance(training, LoopTraining)
             loop = training.source
@@ -208,18 +182,19 @@ class _Follower:
     def _follow(self, go_on: Callable[[], None]) -> Timeline:
         setup, found, sandbox = self._setup, self._found, self._sandbox
         containment = sandbox.containment
-        self._note_kind(setup)
         self._program = setup.program
         assert self._program
         began, threads = time.time() - 0.05, set(threading.enumerate())
-        self._trained_rows = _hashes(setup)[0]
+        later = LaterTrainings(setup, found.later)
         self._sandbox.swallowed.clear()
         containment.side_effects.left_out.clear()
         withheld, noted = containment.network.withheld, len(self._sandbox.substitutions)
         try:
             go_on()
             while self._program.waiting is not None:
-                self._go_on(*self._check_later())
+                waiting = LaterSetup(setup)
+                self._forget_untrained_uses(waiting)
+                self._go_on(waiting, later.check(waiting, found.trainings))
         except (Halted, *USER_ERRORS) as error:
             if isinstance(error, CannotJudge):
                 raise
@@ -235,7 +210,7 @@ class _Follower:
         found.has_saved_tokenizer = not all(map(exports.is_checkpoint, sandbox.saves.tokenizers))
         found.sources += [load.source for load in self._sandbox.loads.models]
         with unrouted():
-            latest = [f for f in written if f.stat().st_mtime >= self._began[self._kind] - 0.05]
+            latest = [f for f in written if f.stat().st_mtime >= later.began - 0.05]
         models = list(filter(_is_a_model_file, latest))
         found.checkpoints = sorted({f.parent for f in models if exports.is_checkpoint(f.parent)})
         known = [exports.original(setup, one.path) for one in found.exports if one.files]
@@ -340,52 +315,10 @@ class _Follower:
         look = functools.partial(_seen, self._setup, self._found.trainings)
         patches.set(self._sandbox.saves, "look", look)
 
-    def _note_kind(self, setup: Setup) -> bool:
-        """Note what kind of training the program waits at, and return whether it is a repeat."""
-        assert self._setup.program
-        training = setup.training
-        trains = tuple(
-            (n, p.shape) for n, p in training.model.named_parameters() if p.requires_grad
-        )
-        optimizer = None if training.makes_model_anew else training.optimizer  # the last trial's
-        kinds = map(type, (training.source, training.model, training.collator, optimizer))
-        self._kind = self._setup.program.at, trains, *kinds
-        is_repeat = self._kind in self._began
-        self._began.setdefault(self._kind, time.time())
-        return is_repeat
-
-    def _check_later(self) -> tuple[Setup, Trained]:
-        assert self._program
-        setup, found = LaterSetup(self._setup), self._found
-        model = setup.training.model
+    def _forget_untrained_uses(self, setup: Setup) -> None:
+        """Forget what a later training's models predicted before it: they were not yet trained."""
         parts = {id(part) for one in setup.training.models.values() for part in one.modules()}
         self._uses.forget(lambda use: use.model in parts and not use.match.trained)
-        later = Later(self._program.at, self._note_kind(setup))
-        if not found.trainings:
-            raise Halted("goes on to a Trainer before its loop has made an update")
-        if setup.training.source is not found.trainings[-1].training.source:
-            later.resumes_at = setup.training.step_of(self._program.resumes_from)
-        checked = sum(one.findings is not None for one in found.later)
-        found.later.append(later)
-        if not later.is_repeat and checked < MOST_CHECKED:
-            began = time.monotonic()
-            setup.deadline = began + self._checking_seconds
-            later.findings = self._setup.examine_all(setup)
-            self._checking_seconds -= time.monotonic() - began
-            setup.deadline = self._setup.deadline
-        try:
-            own = trained.prepare(setup, is_rehearsed=later.findings is not None)
-            rows, scored = _hashes(setup)
-        except CannotJudge as gap:
-            raise Halted(f"was not followed past a later training. {gap.reason}"[:-1]) from None
-        own.is_repeat = later.is_repeat
-        is_made_anew = setup.training.makes_model_anew
-        if not is_made_anew and found.trainings[-1].match(weights.of_model(model)).trained:
-            if later.at == found.trainings[-1].at:
-                later.leaked = int(np.isin(scored, self._trained_rows).sum()), len(scored)
-            rows = np.union1d(rows, self._trained_rows)
-        self._trained_rows = rows
-        return setup, own
 
     def _note_ending(self, error: BaseException) -> None:
         found, program = self._found, self._program
@@ -408,18 +341,6 @@ class _Follower:
 
 def _is_a_model_file(file: Path) -> bool:
     return bool(_MODEL_FILES.search(file.name))
-
-
-def _hashes(setup: Setup) -> tuple[Array, Array]:
-    """Return a hash of each training row's input, and of each evaluation row's."""
-    # What a loop evaluates on is only known once it has been followed.
-    known = [splits.train_split(setup)] if setup.is_loop else splits.usable_splits(setup)
-    found = [(one.is_training, duplicates.as_given_to_the_model(setup, one)) for one in known]
-    parts = [
-        [one.inputs for trains, one in found if one and trains is side] for side in (True, False)
-    ]
-    train, evaluation = (np.concatenate([np.array([], np.uint64), *part]) for part in parts)
-    return train, evaluation
 
 
 def _end_threads(before: set[threading.Thread]) -> None:

@@ -223,13 +223,7 @@ def compare(before: Weights, after: Weights, theirs: Weights) -> Match:
             found.rebased += [name] if end.is_adapted and is_on_other else []
         elif error < _CLEAR and share < _UNRELATED:
             highest[name] = share + 4 * error
-    # In an average of several runs, a small weight may hold its share unseen.
-    usual = statistics.median(shares or [math.inf])
-    found.untrained = [name for name, share in highest.items() if share < usual]
-    if usual < _WHOLE:
-        found.random = [name for name in found.random if name not in faint]
-        found.untrained = [name for name in found.untrained if name not in faint]
-        found.trained += [name for name in faint if name not in found.trained]
+    _allow_for_averaging(found, statistics.median(shares or [math.inf]), highest, faint)
     if found.lost and all(math.prod(after[name].shape) <= _FEW for name in found.trained):
         found.trained = []  # two trainings can move a few values alike by chance
     if moves:  # under quantization no single weight may tell, and all of them together do
@@ -243,3 +237,18 @@ def compare(before: Weights, after: Weights, theirs: Weights) -> Match:
             same > 0 and not found.foreign and bool(found.random or not found.absent)
         )
     return found
+
+
+def _allow_for_averaging(
+    found: Match, usual: float, highest: Mapping[str, float], faint: list[str]
+) -> None:
+    """Settle the weights that show no move: in an average of runs, one may hold its share unseen.
+
+    `usual` is the share that the others hold, and `highest` the most that each of these can hold.
+    The `faint` ones have changed, and are too small or began at zero, so they cannot tell.
+    """
+    found.untrained = [name for name, share in highest.items() if share < usual]
+    if usual < _WHOLE:
+        found.random = [name for name in found.random if name not in faint]
+        found.untrained = [name for name in found.untrained if name not in faint]
+        found.trained += [name for name in faint if name not in found.trained]

@@ -89,6 +89,11 @@ class Record:
     was_replaying: bool = False
 
     @property
+    def is_counted(self) -> bool:
+        """Whether the real run is known to take as many updates as were taken or carried on."""
+        return self.is_whole and not (self.cut_passes and self.may_break)
+
+    @property
     def is_scripted(self) -> bool:
         return self.rounds > 0 and not self.unscripted & {1, scores.WORST}
 

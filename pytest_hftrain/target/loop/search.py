@@ -18,15 +18,16 @@ from pytest_hftrain.core.finding import Frame, NoVerdict, Raised
 from pytest_hftrain.core.frames import is_users
 from pytest_hftrain.sandbox.obstacles import CANNOT_FOLLOW
 from pytest_hftrain.sandbox.sandbox import Sandbox
-from pytest_hftrain.target.evaluation_cap import EarlyScores
+from pytest_hftrain.target.evaluation_cap import is_evaluating
 from pytest_hftrain.target.loop.body import Body, Source, Statement
 from pytest_hftrain.target.loop.events import Events, Listener, Pass, Stack, site, stack
 from pytest_hftrain.util.batches import copied
 from pytest_hftrain.util.object_graph import reachable
-from pytest_hftrain.util.shortcuts import on_few_rows
+from pytest_hftrain.util.shortcuts import Repeats, on_few_rows
 from pytest_hftrain.util.tensors import fingerprint
 
 _SECONDS_UNFOLLOWED, _LONGEST_STEP = 15, 5
+_SECONDS_FOR_EARLY_SCORES = 10
 _COUNTS = re.compile(r"range\(|cycle|islice|count\(|infinite|forever")
 _TRIAL_STEPS = 30
 """Beside a Trainer, a loop of fewer steps only tries the model out."""
@@ -102,7 +103,8 @@ class Search(Listener):
         self._calls: dict[Any, _Moment] = {}
         self._weights: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
         self._passes = self.changes = 0
-        self._early_scores = EarlyScores(sandbox.note)
+        note = "in a long evaluation before training, later answers are repeats"
+        self._early_scores = Repeats(_SECONDS_FOR_EARLY_SCORES, lambda: sandbox.note(note))
         self._changed_at, self._seconds = time.monotonic(), 0.0
 
     def next_batch(self, one_pass: Pass) -> Any:
@@ -113,10 +115,17 @@ class Search(Listener):
         moment.batch = copied(batch := one_pass.load())
         return batch
 
+    def _score(self, run: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Keep evaluations short. Other calls stay real, as they may make training data."""
+        call = functools.partial(run, model, *args, **kwargs)
+        if kwargs.get("past_key_values") is not None or not is_evaluating():
+            return call()
+        return self._early_scores.call(id(model), call, [args, kwargs], False)
+
     def call(self, run: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._note_weights(model)
         if not torch.is_grad_enabled():
-            run = functools.partial(self._early_scores.call, run)
+            run = functools.partial(self._score, run)
         if not self.events.optimizers:
             return run(model, *args, **kwargs)
         moment = self._calls[site()] = _Moment(subject=model)
