@@ -136,6 +136,17 @@ def test_fsdp_and_fp16_are_substituted():
     )
 
 
+def test_an_optimizer_that_an_old_bitsandbytes_has_only_for_gpus_is_substituted(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "bitsandbytes-0.44.1.dist-info").mkdir()
+    (tmp_path / "bitsandbytes-0.44.1.dist-info/METADATA").write_text("Version: 0.44.1")
+    monkeypatch.syspath_prepend(tmp_path)
+    with running(lambda: kit.classifier(optim="paged_adamw_8bit")) as (_, runner):
+        assert runner.examine("weights_update").outcome == "passed"
+        assert "'paged_adamw_8bit' is replaced" in " ".join(runner.setup.sandbox.substitutions)
+
+
 def test_what_needs_a_gpu_gets_one_message():
     def make():
         assert torch.cuda.is_available()

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Mapping
+from importlib import metadata
 from typing import Any
 
 from pytest_hftrain.compat import huggingface, trainer_names
@@ -30,6 +31,14 @@ def lacks_gpu() -> bool:
     return not torch.cuda.is_available() and not any(
         getattr(backend, "is_available", bool)() for backend in others
     )
+
+
+def _needs_a_gpu(optim: str) -> bool:
+    """Return whether it is an AdamW of a bitsandbytes that has no optimizers for a CPU yet."""
+    if not re.fullmatch(r"(paged_)?adamw(_bnb)?_(8|32)bit", optim):
+        return False
+    installed = (one.version.split(".")[:2] for one in metadata.distributions(name="bitsandbytes"))
+    return any(tuple(map(int, release)) < (0, 50) for release in installed)
 
 
 class Substitutes:
@@ -76,8 +85,9 @@ class Substitutes:
         if own.get("ddp_backend") == "nccl":
             self._replace("ddp_backend", "nccl")
             own["ddp_backend"] = None
-        if "apex" in str(own.get("optim")).lower():
-            self._replace("optim", "adamw_apex_fused", "is replaced by adamw_torch")
+        optim = str(getattr(own.get("optim"), "value", own.get("optim")))
+        if "apex" in optim or (_needs_a_gpu(optim) and not self.is_for_a_forecast):
+            self._replace("optim", optim, "is replaced by adamw_torch")
             own["optim"] = "adamw_torch"
         return flags
 
