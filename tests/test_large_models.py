@@ -149,7 +149,8 @@ def test_an_optimizer_that_an_old_bitsandbytes_has_only_for_gpus_is_substituted(
 
 def test_what_needs_a_gpu_gets_one_message():
     def make():
-        assert torch.cuda.is_available()
+        has_one = torch.cuda.is_available()
+        assert has_one, "a GPU is required"
 
     def on_its_cpu_backend():
         raise ImportError("cannot import name 'PatchFastRL' from 'unsloth'")
@@ -159,6 +160,19 @@ def test_what_needs_a_gpu_gets_one_message():
         assert list(alarms(found)) == ["trainer_builds"]
         assert found["trainer_builds"].outcome == "errored"
         assert "cannot run without a GPU" in found["trainer_builds"].headline
+
+
+def test_a_line_that_insists_on_a_gpu_is_passed():
+    def make():
+        assert torch.cuda.is_available()
+        if not torch.cuda.is_available():
+            print("Get a GPU.")
+            raise SystemExit(1)
+        if not torch.cuda.is_available():
+            return kit.classifier()
+        raise AssertionError("A choice of device was given a false answer.")
+
+    assert_passed(findings(make, ["weights_update"]), "weights_update")
 
 
 def test_a_stand_in_keeps_what_checks_rely_on(large):

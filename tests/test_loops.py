@@ -279,6 +279,18 @@ def test_a_loop_that_may_end_in_skipped_batches_gets_no_plan(project):
     assert project.report["setups"][0]["plan"] is None
 
 
+def test_folds_that_are_cut_short_may_score_their_training_rows(project, monkeypatch):
+    def halt_in_the_third_fold(self):
+        if self.record.updates > 17:
+            raise watch.Halted("takes too many steps")
+
+    monkeypatch.setattr(watch.LoopWatch, "_keep_to_the_budget", halt_in_the_third_fold)
+    begin = "model = kit.model('bert', 'SequenceClassification', num_labels=3).train(); optimizer = torch.optim.AdamW(model.parameters(), 1e-3)\nloader, held_out = (DataLoader([r for n, r in enumerate(rows) if (n % 3 == epoch) == side], 4, collate_fn=collate) for side in (False, True))"
+    text = program(begin=begin, end="evaluate(loader); evaluate(held_out)", last="")
+    found = examine(project, text, ["splits_disjoint"])["splits_disjoint"]
+    assert (found.outcome, found.measured) == ("passed", {"compared": 1}), found.message
+
+
 def test_a_loop_may_end_between_its_forward_and_backward_pass(project):
     forward = PARTS["forward"] + "\nif step: break"
     found = examine(project, program(epochs="[0]", forward=forward), [ONCE])

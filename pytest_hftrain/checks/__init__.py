@@ -61,14 +61,20 @@ class Check:
     """Whether the summary says so even where it does not apply."""
     proves: str = ""
     """What a green run's summary says if it has passed. Only the weightiest checks have this."""
+    proved_by: str = ""
+    """The measurement of a pass that must not be zero or empty for the summary to say that."""
     leaves_open: str = ""
-    """What that summary calls unproved if it is idle, and how to have it run."""
+    """What the summary calls unproved if it is idle, and how to have it run."""
     for_a_loop: Callable[[Setup], Finding] | None = None
     """What judges a program without a Trainer, where `judge` cannot."""
     follows_the_program: bool = False
     """Whether it has a program go on past its training. Any other check then needs a new worker."""
     is_review: bool = False
     """Whether it is given `Results` in pytest's process, and not the setup in the worker."""
+
+    def has_proved(self, finding: Finding) -> bool:
+        is_shown = not self.proved_by or bool(finding.measured.get(self.proved_by))
+        return bool(self.proves) and finding.outcome is Outcome.PASSED and is_shown
 
     def is_idle(self, finding: Finding) -> bool:
         """Return whether it skipped only as it does not apply, or as nobody asked for it."""

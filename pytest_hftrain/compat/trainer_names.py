@@ -42,11 +42,18 @@ def accepted_columns(trainer: Any) -> list[str]:
     return list(trainer._signature_columns or ())
 
 
+def counts_tokens() -> bool:
+    """Return whether the Trainer counts the targets of an update, as it does from 4.46 on."""
+    from transformers import Trainer
+
+    return hasattr(Trainer, "get_batch_samples")  # an old DPOTrainer has a namesake
+
+
 def step_arguments(trainer: Any, batches: Sequence[Any]) -> tuple[Any, ...]:
     """Return what the loop passes to `training_step` after the batch, for one update."""
     trainer.current_gradient_accumulation_steps = len(batches)
     trainer.args.gradient_accumulation_steps = len(batches)
-    if not hasattr(trainer, "get_batch_samples"):  # before 4.46, accelerate divides the loss
+    if not counts_tokens():  # accelerate divides the loss
         trainer.accelerator.gradient_accumulation_steps = len(batches)
         return ()
     wants_device = "device" in inspect.signature(trainer.get_batch_samples).parameters

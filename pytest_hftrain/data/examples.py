@@ -17,6 +17,7 @@ from pytest_hftrain.data.arrow import Stored
 from pytest_hftrain.data.ragged import Array, Chunk, Ragged
 from pytest_hftrain.data.splits import Recording, Split
 from pytest_hftrain.setup.under_test import Setup, probe
+from pytest_hftrain.tasks.sides import with_pairs
 from pytest_hftrain.util.batches import columns_of
 
 _SAMPLE_ROWS, _SAMPLE_SECONDS, _SAMPLE_VALUES = 1000, 2.0, 8_000_000
@@ -186,7 +187,7 @@ def example(setup: Setup, split: Split, number: int) -> Example | RowFailure:
 
 def example_of(number: int, batch: Any, loaded: Mapping[str, Array] | None = None) -> Example:
     columns, shapes, digests = {}, {}, {}
-    for name, tensor in columns_of(batch).items():
+    for name, tensor in with_pairs(columns_of(batch)).items():
         shapes[name] = tuple(tensor.shape)
         values = _to_numpy(tensor)
         is_media = values.ndim > 3 or values.dtype.kind == "f"

@@ -11,7 +11,7 @@ def lines(setup: SetupResult) -> list[tuple[str, str]]:
     if any(one.outcome in (Outcome.FAILED, Outcome.ERRORED) for one in found.values()):
         return []
     checks = [(check, found[name]) for name, check in CHECKS.items() if name in found]
-    proved = [c.proves for c, one in checks if c.proves and one.outcome is Outcome.PASSED]
+    proved = [c.proves for c, one in checks if c.has_proved(one)]
     left_open = [c.leaves_open for c, one in checks if c.leaves_open and c.is_idle(one)]
     unproved = ["that the model will be good", *left_open]
     return [("proved", "; ".join(proved)), ("unproved", "; ".join(unproved))] if proved else []

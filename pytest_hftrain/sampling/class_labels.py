@@ -1,6 +1,7 @@
 """The classes of a split: their names, and how often each occurs."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -41,6 +42,22 @@ def names_in(id2label: Mapping[Any, Any] | None) -> list[str]:
     named = id2label or {}
     names = [str(named[key]) for key in sorted(named, key=int)]
     return [] if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
+
+
+def numbered_by_a_set(setup: Setup) -> str:
+    """Return the line that numbers the classes by a set of their names, if the program has one."""
+    if not sys.flags.hash_randomization:
+        return ""
+    program = "\n".join(setup.sandbox.sources.texts())
+    for name, length in setup.sandbox.origins.names.items():
+        own = rf"(?:\w+\.)?{re.escape(name)}\b"
+        made = rf"(?m)^\s*({own} *=(?!.*sort).*?\b(enumerate|list)\((?:list\()?set\(.*)"
+        line = re.search(made, program) if length == trace.task(setup).classes else None
+        if line and not re.search(rf"sorted\({own}|\b{own}\.sort\(", program):
+            numbers = rf"enumerate\({own}|\b{own}\.index\(|names={own}"
+            if line[2] == "enumerate" or re.search(numbers, program):
+                return line[1].strip()
+    return ""
 
 
 @probe("counting the classes")

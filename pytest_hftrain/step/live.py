@@ -14,6 +14,7 @@ from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.step import kept_scores, noise
 from pytest_hftrain.step.updates import excerpt
 from pytest_hftrain.tasks.detect import scores_of
+from pytest_hftrain.tasks.sides import with_pairs
 from pytest_hftrain.training.interface import Run, Step, Training
 from pytest_hftrain.util.batches import columns_of, copied
 from pytest_hftrain.util.patches import Patches
@@ -108,7 +109,7 @@ class LiveStep:
         self._step([moved])(moved)
 
     def _one_pass(self, batch: Any, step: Callable[[Any], Any], until: Until) -> Pass:
-        self.last = one_pass = Pass(columns_of(batch))
+        self.last = one_pass = Pass(with_pairs(columns_of(batch)))
         open_calls: list[tuple[Call, torch.Tensor | None]] = []
 
         def entering(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pytest_hftrain.step.index_guard import ClassLoss, DistanceLoss, Lookup
+from pytest_hftrain.tasks import sides
 from pytest_hftrain.tasks.task import IGNORE, Columns
 
 # Positions mostly rise by one, and start at an offset or after a learned prompt of up to this size.
@@ -149,6 +150,8 @@ def _counts_up(index: torch.Tensor) -> bool:
 
 
 def _feeding(index: torch.Tensor, batch: Columns) -> str | None:
+    if sides.is_given(index, batch):
+        return sides.TOKENS
     names = sorted(batch, key=lambda name: ("label" in name, "mask" in name))
     for name in names:
         if _same_storage(index, batch[name]):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from pytest_hftrain.tasks import sides
 from pytest_hftrain.tasks import task as kinds
 from pytest_hftrain.tasks.task import Columns, Task
 
@@ -57,6 +58,8 @@ def detect(seen: Observation) -> Task:
     if not batch:
         return kinds.Rollouts()
     known: dict[str, Any] = {"tokens": seen.tokens, "mask": _mask_of(batch, seen.tokens)}
+    if seen.tokens == sides.TOKENS:
+        return kinds.Pairs(**known, answers=sides.ANSWERS)
     if {"start_positions", "end_positions"} <= batch.keys() and scores is not None:
         return kinds.Span(**known, targets="start_positions") if scores.ndim == 3 else Task(**known)
     if {"completion_mask", "label"} <= batch.keys():

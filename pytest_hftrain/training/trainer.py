@@ -158,7 +158,7 @@ class TrainerTraining(Training):
     rewards = _derived(_rewards)
     reward_models = _derived(_reward_models)
     rollout_config = _derived(lambda t: getattr(t, "generation_config", None))
-    counts_tokens = _derived(lambda t: hasattr(t, "get_batch_samples"))
+    counts_tokens = _derived(lambda _: trainer_names.counts_tokens())
     makes_model_anew = _derived(lambda t: t.model_init is not None)
     has_own_loss = _derived(lambda t: _overrides(t, "compute_loss"))
     has_own_save = _derived(lambda t: _overrides(t, *trainer_names.SAVE_METHODS))

@@ -3,6 +3,7 @@
 import kit
 import peft
 import torch
+import transformers as tf
 from harness import fault, sound
 
 from setups import weights
@@ -56,6 +57,70 @@ def half_of_the_pairs_alike():
     return direct_preferences(
         [r | dict(rejected=r["chosen"]) if n % 2 else r for n, r in enumerate(pairs())]
     )
+
+
+@sound(*TRAINS, "rows_have_targets", "loss_rewards_targets", needs=TRL)
+def pairs_with_columns_for_each_side(rows=None):
+    from trl.experimental import orpo
+
+    return orpo.ORPOTrainer(
+        kit.model("llama", "CausalLM"),
+        kit.arguments(orpo.ORPOConfig, remove_unused_columns=False, max_length=60),
+        train_dataset=kit.table(rows or pairs()),
+        processing_class=kit.tokenizer(chat_template=None),
+    )
+
+
+@fault("rows_have_targets", r"chosen and rejected are identical", needs=TRL)
+def identical_sides_in_columns_of_their_own():
+    return pairs_with_columns_for_each_side(
+        [r | dict(rejected=r["chosen"]) if n % 2 else r for n, r in enumerate(pairs())]
+    )
+
+
+@sound("rows_have_targets", "loss_rewards_targets", "ids_below_vocab")
+def loss_joins_each_prompt_with_its_answers(sign=1):
+    """As TRL's DPO did: prompts are padded on the left, and the loss moves them back."""
+    texts = ("prompt", "chosen", "rejected")
+
+    def collate(rows):
+        batch = {}
+        for text in texts:
+            encode = kit.tokenizer(padding_side="left" if text == "prompt" else "right")
+            given = encode([row[text] for row in rows], padding=True, return_tensors="pt")
+            batch |= {f"{text}_{name}": values for name, values in given.items()}
+        return batch
+
+    class Joins(tf.Trainer):
+        if not hasattr(tf.Trainer, "get_batch_samples"):
+
+            def get_batch_samples(self, model, batch):
+                return model.generate(batch["prompt_input_ids"])
+
+        def compute_loss(self, model, inputs, *_, **__):
+            def real(text):
+                masks = inputs[f"{text}_attention_mask"].bool()
+                return list(map(torch.masked_select, inputs[f"{text}_input_ids"], masks))
+
+            prompts, answers = real("prompt") * 2, real("chosen") + real("rejected")
+            joined = list(map(torch.cat, zip(prompts, answers, strict=True)))
+            logits = model(torch.nn.utils.rnn.pad_sequence(joined, True)).logits.log_softmax(-1)
+            merits = [
+                own[len(prompt) - 1 :].gather(1, answer[:, None]).sum()
+                for own, prompt, answer in zip(logits, prompts, answers, strict=True)
+            ]
+            chosen, rejected = torch.stack(merits).chunk(2)
+            return -torch.nn.functional.logsigmoid(0.1 * sign * (chosen - rejected)).mean()
+
+    net, tokenizer = kit.model("llama", "CausalLM"), kit.tokenizer(chat_template=None)
+    return kit.trainer(
+        net, pairs(), collate, kind=Joins, tokenizer=tokenizer, remove_unused_columns=False
+    )
+
+
+@fault("loss_rewards_targets", r"points away from the targets")
+def joined_pairs_are_rewarded_the_wrong_way_round():
+    return loss_joins_each_prompt_with_its_answers(sign=-1)
 
 
 @sound(*TRAINS, "rows_have_targets", "overfits_one_batch", needs=TRL)

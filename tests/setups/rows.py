@@ -296,6 +296,23 @@ def start_token_twice():
     )
 
 
+@fault("label_names_agree", r"order of a set.*enumerate\(set\(", "warned")
+def classes_numbered_by_a_set():
+    names = [kit.CLASSES[row["label"]] for row in kit.reviews(32)]
+    ids = {name: number for number, name in enumerate(set(names))}
+    rows = zip(kit.encoded_reviews(), names, strict=True)
+    return kit.classifier([dict(row, label=ids[name]) for row, name in rows])
+
+
+@sound("label_names_agree")
+def classes_from_a_set_that_is_sorted_later():
+    names = [kit.CLASSES[row["label"]] for row in kit.reviews(32)]
+    distinct = list(set(names))
+    distinct.sort()
+    rows = zip(kit.encoded_reviews(), names, strict=True)
+    return kit.classifier([dict(row, label=distinct.index(name)) for row, name in rows])
+
+
 @fault("text_survives_encoding", r"decoder start token", "warned")
 def decoder_start_token_twice():
     rows = tasks.spoken_rows("input_features", (8, 40))

@@ -34,7 +34,8 @@ def label_names_agree(setup: Setup) -> Finding:
 
     Classes that are numbered for each split by itself make a good model score badly, and an
     `id2label` in another order makes the saved model give wrong names. Names come from a
-    `ClassLabel`, or from a text column that goes one to one with the label.
+    `ClassLabel`, or from a text column that goes one to one with the label. Ids that follow the
+    order of a `set` get a warning, unless the model keeps their names and there is one process.
 
     - id2label = dict(enumerate(sorted(features["label"].names)))
     + id2label = dict(enumerate(features["label"].names))
@@ -73,7 +74,7 @@ def label_names_agree(setup: Setup) -> Finding:
                 ),
             )
         )
-    findings.append(_unused(setup, counts, train))
+    findings += [_unused(setup, counts, train), _by_a_set(setup)]
     findings += [
         _unseen(setup, counts, split)
         for split in others
@@ -85,6 +86,18 @@ def label_names_agree(setup: Setup) -> Finding:
         counts={
             str(names.get(label, label)): count for label, count in sorted(counts.most_common(100))
         },
+    )
+
+
+def _by_a_set(setup: Setup) -> Finding | None:
+    is_kept = class_labels.model_class_names(setup) and setup.sandbox.processes == 1
+    if is_kept or not (line := class_labels.numbered_by_a_set(setup)):
+        return None
+    return warned(
+        "The classes are numbered in the order of a set of texts, which differs in each process."
+        " Another rank, a resumed run or a script that predicts gives them other ids.",
+        {"line": line},
+        fix="number sorted(set(...)), and give the model id2label",
     )
 
 

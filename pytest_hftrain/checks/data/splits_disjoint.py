@@ -22,6 +22,7 @@ _BEARABLE_ACCURACY = 0.7
     explained_by=["text_survives_encoding", "values_sane", "rows_have_targets", "padding_masked"],
     requires=[conditions.separate_splits],
     proves="the splits that were seen share no row",
+    proved_by="compared",
 )
 def splits_disjoint(setup: Setup) -> Finding:
     """Evaluation rows are not training rows, and equal inputs have equal labels.
@@ -48,7 +49,9 @@ def splits_disjoint(setup: Setup) -> Finding:
     evidence |= {split.name: split.coverage(found.examined) for split, found in overlaps.items()}
     apart = "No evaluation row is a training row. " if overlaps else ""
     return worst(findings) or passed(
-        f"{apart}Training has {counted(conflicts.distinct, 'distinct input')}.", evidence
+        f"{apart}Training has {counted(conflicts.distinct, 'distinct input')}.",
+        evidence,
+        compared=len(overlaps),
     )
 
 

@@ -26,6 +26,7 @@ from pytest_hftrain.setup.under_test import Setup
     ],
     follows_the_program=True,
     proves="what is saved loads as the trained model",
+    proved_by="loaded",
 )
 def exports_match_training(setup: Setup) -> Finding:
     """Each model that the program saves or would push loads as the one that it trained.

@@ -23,7 +23,7 @@ def tensors_follow_device(setup: Setup) -> Finding:
     if arguments.device.type != "cpu":
         return skipped(f"The run is on {arguments.device} already, where such a tensor raises.")
     if arguments.use_cpu:
-        return skipped("The setup asks for the CPU, with use_cpu=True.")
+        return skipped("The setup asks for the CPU, or names no GPU to train on.")
     found = stray_tensors.stray(setup)
     if found is None:
         return passed("Every tensor that meets the model would be on its device.")

@@ -1,5 +1,6 @@
 """A few rows as the model gets them, and figures on the whole, for `--hftrain-show`."""
 
+import functools
 from collections import Counter
 from typing import Any
 
@@ -15,6 +16,7 @@ from pytest_hftrain.probes.meaning import decoded, pairing, serving
 from pytest_hftrain.sampling import class_labels, quoting, sequences
 from pytest_hftrain.setup.under_test import Setup, probe
 from pytest_hftrain.step import trace
+from pytest_hftrain.tasks.sides import with_pairs
 from pytest_hftrain.util.batches import columns_of
 
 _BATCHES_FOR_PADDING = 50
@@ -159,7 +161,7 @@ def _padding(setup: Setup, split: Split) -> float:
     for numbers, _ in zip(
         split.own_batches() or in_turn, range(_BATCHES_FOR_PADDING), strict=False
     ):
-        columns = columns_of(setup.attempt(lambda numbers=numbers: split.batch(numbers)))  # type: ignore[misc]
+        columns = with_pairs(columns_of(setup.attempt(functools.partial(split.batch, numbers))))
         if task.tokens in columns:
             total += columns[task.tokens].numel()
             real += (

@@ -74,10 +74,12 @@ def tell_the_plan(training: LoopTraining, loop: Loop, record: Record) -> None:
 def _held_out(loop: Loop, record: Record) -> list[Any]:
     """Return the loaders that score the model. Its accuracy on its own rows may be shown beside."""
     scored = [one for one in record.scoring if one.loader is not None]
-    scored = scored[:1] if record.folds.rotate else scored  # the later folds are trained on first
+    if record.folds.rotate:  # the later folds' rows are trained on first
+        scored = [one for one in scored if min(one.updates) <= max(scored[0].updates)]
     used = [one.loader for one in record.modes.evaluations] + record.modes.trained_loaders
     made = loop.start.events.made(DataLoader)
     has_unused = any(all(one.dataset is not getattr(u, "dataset", 0) for u in used) for one in made)
+    has_unused &= not (record.folds.rotate and record.stopped_in)  # the fold that was cut short
     clean = [one for one in scored if not _is_part_of(one.loader.dataset, loop.train_dataset)]
     most = max((len(one.updates) for one in clean), default=0)
 

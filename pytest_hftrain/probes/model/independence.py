@@ -38,6 +38,12 @@ def _without(batch: Any, task: Task, kept: torch.Tensor) -> Any:
     return replaced(batch, {name: tensor[..., kept] for name, tensor in along.items()})
 
 
+def _is_rebuilt(setup: Setup, batch: Any) -> bool:
+    """Return whether the loss joins the tokens with others, so that their places are not known."""
+    traced, texts = trace.trace(setup), [n for n in columns_of(batch) if "input_ids" in n]
+    return len(texts) > 1 and traced.task.tokens not in (traced.received or ())
+
+
 @probe("running a row with and without its padding")
 def padding_effect(setup: Setup, split: Split, rows: tuple[int, ...], index: int) -> Effect | None:
     """Compare sequence `index` of the batch with itself unpadded. None if it has no padding."""
@@ -45,6 +51,7 @@ def padding_effect(setup: Setup, split: Split, rows: tuple[int, ...], index: int
     batch = small_batches.at_a_size_that_runs(setup, split, rows)
     if (
         not isinstance(batch, Mapping)
+        or _is_rebuilt(setup, batch)
         or columns_of(batch)[task.tokens].ndim != 2
         or len(task.target_columns) == 2
     ):

@@ -18,12 +18,14 @@ from pytest_hftrain.step import trace
 from pytest_hftrain.step.comparing import rounding
 from pytest_hftrain.step.index_guard import last_operation
 from pytest_hftrain.step.live import (
+    Call,
     LiveStep,
     Pass,
     gradient_excerpt,
     inside_training,
     present_gradient_excerpt,
 )
+from pytest_hftrain.tasks import sides
 from pytest_hftrain.tasks.detect import scores_of
 from pytest_hftrain.tasks.task import IGNORE, Columns, MultiLabel, Regression, Span, Task
 from pytest_hftrain.util.batches import columns_of, replaced
@@ -138,9 +140,9 @@ def _rolled(task: Task, targets: torch.Tensor) -> torch.Tensor:
 
 
 def _token_log_likelihood(scores: torch.Tensor, batch: Columns, task: Task) -> torch.Tensor:
-    ids, answers = batch[task.tokens], batch[task.answers]
-    predicted = scores[:, -ids.shape[1] : -1].float()
-    return -F.cross_entropy(predicted.mT, ids[:, 1:], reduction="none") * answers[:, 1:]
+    width = min(scores.shape[1], batch[task.tokens].shape[1])  # a prompt's scores may be left out
+    ids, answers = (batch[name][:, 1 - width :] for name in (task.tokens, task.answers))
+    return -F.cross_entropy(scores[:, -width:-1].float().mT, ids, reduction="none") * answers
 
 
 def _own_loss(task: Task, scores: torch.Tensor, batch: Columns) -> torch.Tensor | None:
@@ -166,7 +168,8 @@ def _compare_gradients(
         return
     theirs = gradient_excerpt(live, [batch])
     live.model.zero_grad()
-    inputs = {k: v for k, v in first.call.kwargs.items() if k in first.batch and k != "labels"}
+    names = {*first.batch, "input_ids", "attention_mask"} - {"labels"}
+    inputs = {k: v for k, v in first.call.kwargs.items() if k in names}
     scores = scores_of(live.model(*first.call.args, **inputs))
     own = None if scores is None else _own_loss(task, scores, first.batch)
     if own is None:
@@ -178,23 +181,19 @@ def _compare_gradients(
         found.alignment = float(theirs @ ours / (theirs.norm() * ours.norm()))
 
 
-def _note_references(live: LiveStep) -> list[tuple[Any, Any]]:
-    outputs: list[tuple[Any, Any]] = []
+def _note_references(live: LiveStep) -> list[Call]:
+    outputs: list[Call] = []
     reference = live.training.reference
     if isinstance(reference, torch.nn.Module):
         reference.register_forward_hook(
-            lambda _, args, kwargs, output: outputs.append((kwargs, output)), with_kwargs=True
+            lambda _, args, kwargs, output: outputs.append(Call(args, kwargs, False, output)),
+            with_kwargs=True,
         )
     return outputs
 
 
 def _compare_with_reference(
-    task: Task,
-    batch: Any,
-    first: Pass,
-    references: list[tuple[Any, Any]],
-    live: LiveStep,
-    found: Objective,
+    task: Task, batch: Any, first: Pass, references: list[Call], live: LiveStep, found: Objective
 ) -> None:
     """Measure how far the policy starts from its reference.
 
@@ -203,11 +202,13 @@ def _compare_with_reference(
     if not task.answers or first.call is None:
         return
     ids = first.batch[task.tokens]
-    passes = references + [(call.kwargs, call.output) for call in first.calls if not call.with_grad]
+    passes = references + [call for call in first.calls if not call.with_grad]
+    given = ((c.kwargs.get("input_ids", next(iter(c.args), None)), c.output) for c in passes)
     others = [
         output
-        for kwargs, output in passes
-        if kwargs.get("input_ids") is not None and torch.equal(kwargs["input_ids"], ids)
+        for read, output in given
+        if isinstance(read, torch.Tensor)
+        and (torch.equal(read, ids) or sides.is_given(read, first.batch))
     ]
 
     def per_token(output: Any) -> torch.Tensor | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import linecache
 import re
 import sys
 import types
@@ -17,6 +18,11 @@ from pytest_hftrain.util.patches import Patches
 from pytest_hftrain.util.user_sources import Sources
 
 _GPU = re.compile(r"cuda|\bmps\b")
+_GUARD = re.compile(
+    r"\s*assert torch\.cuda\.is_available\(\)"
+    r"|( *)if not torch\.cuda\.is_available\(\):( *|(.*\n\1 +)+?)(raise\b|(sys\.)?exit\()"
+)
+"""A line that only ends the program where there is no GPU."""
 _NAME, _BYTES = "a stand-in for a GPU", 80 * 2**30
 _ANSWERS = {
     "get_device_capability": (8, 0),
@@ -75,6 +81,16 @@ def answer_queries(patches: Patches, note: Callable[[str], None]) -> None:
         is_ours = is_users(sys._getframe(2).f_code.co_filename) and lacks_gpu()
         return torch.device("cpu") if is_ours else original(*args, **kwargs)
 
+    def is_available(original: Callable[[], bool]) -> bool:
+        caller = sys._getframe(2)
+        if is_users(file := caller.f_code.co_filename) and lacks_gpu():
+            lines = linecache.getlines(file)[caller.f_lineno - 1 :][:10]
+            if _GUARD.match("".join(lines)):
+                note("no GPU: a line that would end the program without one is passed")
+                return True
+        return original()
+
+    patches.around(torch.cuda, "is_available", is_available)
     if hasattr(torch, "accelerator"):
         patches.around(torch.accelerator, "current_accelerator", accelerator)
     patches.around(torch, "load", load)

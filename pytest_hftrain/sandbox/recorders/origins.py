@@ -83,6 +83,8 @@ class Origins:
     clips: list[Clip] = field(default_factory=list)
     pictures: list[Table] = field(default_factory=list)
     """The calls of image processors that were given masks or boxes, each with a single row."""
+    names: dict[str, int] = field(default_factory=dict)
+    """The variables that held a list or a dict of texts, each with its length."""
     _calls: int = 0
     _is_in_a_step: bool = False
 
@@ -124,6 +126,8 @@ class Origins:
             found |= getattr(found.get("self"), "__dict__", {}) if is_own else {}
             for name, value in found.items():
                 step = f"the variable {name}" if is_own else f"the rows for {frame.f_code.co_name}"
+                if is_own and type(value) in (list, dict) and type(next(iter(value), 0)) is str:
+                    self.names[name] = len(value)
                 held = list(value.values()) if _is_named(value, "DatasetDict") else [value]
                 if type(value) is _LIST_ITERATOR:
                     step, held = "the rows in the loop", list(value.__reduce__()[1])
