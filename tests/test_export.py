@@ -231,6 +231,21 @@ def test_a_later_training_that_runs_out_of_time_is_no_pass(project, monkeypatch)
     assert (found[LATER].is_gap, found[EXPORTS].outcome) == (True, "passed")
 
 
+def test_an_export_is_held_to_a_real_answer_after_slow_evaluations(project, monkeypatch):
+    monkeypatch.setattr("pytest_hftrain.probes.export.model_calls._SECONDS_FOR_A_MODEL", 0)
+    evaluates = WHOLE.format("evaluation=kit.encoded_reviews(16, 1), eval_strategy='epoch'")
+    found = examine(project, evaluates + "trainer.save_model('final')")
+    assert (alarms(found), found[EXPORTS].outcome) == ({}, "passed")
+
+
+def test_a_cell_that_cannot_run_here_may_bind_a_name_for_the_next(project):
+    cells = [IMPORTS + SAVED + "import a_camera\nimage = 1", "print(image)", "print(sound)"]
+    cells = [dict(cell_type="code", source=source) for source in cells]
+    project.write("train.ipynb", json.dumps(dict(cells=cells)))
+    found = findings(None, [ENDS], target="train.ipynb", cwd=str(project.path))[ENDS]
+    assert ("'sound'" in found.headline, "'image'" in found.message) == (True, False)
+
+
 def test_a_factorys_save_model_is_loaded_too():
     def saves_another_tokenizer():
         tokenizer = kit.tokenizer()

@@ -137,6 +137,8 @@ SOUND = {
     "has no loader": (SLICES, ONCE, "labels_in_range", "loss_rewards_targets", "evaluation_runs"),
     "resumes": (dict(setup=LINEAR.format(4, 36), update=STEP + "; scheduler.step()", end=RESUMED.format("scheduler.load_state_dict(state['scheduler'])")), "resume_matches", "checkpoint_saves"),
     "gives tuples to forward itself": (dict(data=TUPLES, forward="loss = F.cross_entropy(model.forward(batch[0], batch[1]).logits, batch[2])"), "rows_independent", "loss_rewards_targets"),
+    "has a sparse buffer": (dict(setup="model.register_buffer('heads', torch.eye(2).bool().to_sparse(), persistent=False)"), ONCE),
+    "reads its rows through a command": (dict(data="import subprocess; plain = collate\nloader = DataLoader(rows, 4, True, collate_fn=lambda some: plain(some[: int(subprocess.check_output(['expr', '2', '+', '2']))]))"), ONCE),
     "counts its steps": (dict(setup=LINEAR.format(2, 30) + "; batches = itertools.cycle(loader)", epochs="[0]", batches="step in range(30)", forward="loss = model(**next(batches)).loss", update=STEP + "; scheduler.step()"), ONCE, SCHEDULE),
     "has two optimizers": (dict(setup="optimizer = torch.optim.AdamW(model.bert.parameters(), 1e-3); head = torch.optim.SGD(model.classifier.parameters(), 0.1)", update=STEP + "; head.step(); head.zero_grad(set_to_none=False)"), ONCE, "optimizer_covers_params"),
     "throws a first backward pass away": (dict(update="loss.backward(); optimizer.zero_grad(); model(**batch).loss.backward(); optimizer.step(); optimizer.zero_grad()"), ONCE),

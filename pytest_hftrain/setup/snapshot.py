@@ -124,10 +124,9 @@ def _restore_tensor(
 
 def _checksum(tensor: torch.Tensor) -> bytes:
     """Sum the tensor's bytes as integers: exact, and one pass at memory speed."""
-    data = tensor.data.as_subclass(torch.Tensor)
-    if data.layout != torch.strided or data.is_quantized:
+    if tensor.layout != torch.strided or tensor.is_quantized:
         return b""
-    raw = data.contiguous().reshape(-1).view(torch.uint8)
+    raw = tensor.data.as_subclass(torch.Tensor).contiguous().reshape(-1).view(torch.uint8)
     whole = len(raw) // 8 * 8 if raw.storage_offset() % 8 == 0 else 0
     sums = torch.stack([raw[:whole].view(torch.int64).sum(), raw[whole:].sum()])
     return bytes(sums.cpu().numpy().tobytes())

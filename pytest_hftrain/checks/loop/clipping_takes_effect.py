@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from pytest_hftrain.checks import check
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
 from pytest_hftrain.core.words import counted
 from pytest_hftrain.probes.export import timeline
 from pytest_hftrain.setup.under_test import Setup
@@ -29,7 +29,8 @@ def clipping_takes_effect(setup: Setup) -> Finding:
     - optimizer.step(); clip_grad_norm_(model.parameters(), 1.0)
     + clip_grad_norm_(model.parameters(), 1.0); optimizer.step()
     """
-    seen = timeline.of_loop(setup).gradients
+    record = timeline.of_loop(setup)
+    seen = record.gradients
     if seen.scaled_updates > seen.updates / 2:
         return failed(
             "The optimizer steps on gradients that the GradScaler has scaled up and never unscaled."
@@ -54,4 +55,6 @@ def clipping_takes_effect(setup: Setup) -> Finding:
             fix=fix,
             at=clip.at,
         )
+    if record.stopped_in and seen.updates < _FEWEST_CALLS:
+        return unexamined("The loop was not followed far enough to see whether it clips.")
     return skipped("The loop does not clip its gradients.")

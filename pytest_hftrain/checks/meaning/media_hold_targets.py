@@ -36,7 +36,7 @@ def media_hold_targets(setup: Setup) -> Finding:
     """
     trace.task(setup)  # it says why, where no row gets through the collator
     split = splits.train_split(setup)
-    columns = examples.sampled(setup, split)[0].columns
+    columns = examples.sampled(setup, split)[0].shapes
     if "input_values" in columns or "input_features" in columns:
         if finding := worst(_sounds(setup, split)):
             return finding
@@ -48,7 +48,8 @@ def media_hold_targets(setup: Setup) -> Finding:
     shown = pictures.shown(setup, split)
     if finding := _without_pixels(setup, split, shown):
         return finding
-    if not any(one.scene or one.source for one in shown) and not any("pixel" in n for n in columns):
+    has_pictures = any("pixel" in name or len(shape) > 3 for name, shape in columns.items())
+    if not has_pictures and not any(one.scene or one.source for one in shown):
         return skipped("The model is given no pictures and no recordings.")
     if finding := worst(picture_rules.findings(setup, split, shown)):
         return finding

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from pytest_hftrain.checks import check
-from pytest_hftrain.core.finding import Finding, failed, passed, skipped
+from pytest_hftrain.core.finding import Finding, failed, passed, skipped, unexamined
 from pytest_hftrain.probes.model import stray_tensors
 from pytest_hftrain.setup.under_test import Setup
 
@@ -24,6 +24,8 @@ def tensors_follow_device(setup: Setup) -> Finding:
         return skipped(f"The run is on {arguments.device} already, where such a tensor raises.")
     if arguments.use_cpu:
         return skipped("The setup asks for the CPU, or names no GPU to train on.")
+    if not setup.training.devices:
+        return unexamined("The loop names its device by a text, which here is that of the CPU.")
     found = stray_tensors.stray(setup)
     if found is None:
         return passed("Every tensor that meets the model would be on its device.")

@@ -29,7 +29,9 @@ Listener = Callable[[Any, Inputs, bool], None]
 
 class ModelCalls:
     def __init__(self, note: Callable[[str], None]) -> None:
-        self._note, self._is_inside = note, False
+        self._note = note
+        self.is_off = False
+        """Whether calls are left alone: those inside a model, and those that are our own."""
         self._repeats = Repeats(_SECONDS_FOR_A_MODEL, self._note_repeat)
         self.listener: Listener = lambda model, inputs, generates: None
         self.has_generated = self.has_repeated = self.follows_a_loop = False
@@ -53,9 +55,9 @@ class ModelCalls:
     def _call(
         self, generates: bool, original: Callable[..., Any], model: Any, /, *args: Any, **kw: Any
     ) -> Any:
-        if self._is_inside or pytorch.is_tracing():
+        if self.is_off or pytorch.is_tracing():
             return original(model, *args, **kw)
-        self._is_inside = True
+        self.is_off = True
         try:
             inputs = {getattr(model, "main_input_name", "input_ids"): args[0]} if args else {}
             inputs |= kw | ({"attention_mask": args[1]} if len(args) > 1 and not generates else {})
@@ -69,4 +71,4 @@ class ModelCalls:
             key = id(model), generates, model.training, *inputs
             return self._repeats.call(key, run, inputs, generates)
         finally:
-            self._is_inside = False
+            self.is_off = False

@@ -234,7 +234,12 @@ class _Follower:
             found.is_approximate |= bool(training.own_callbacks)
             with Patches() as saving:  # a callback's save is of a training that has not ended
                 sandbox.saves.install(saving)
-                run = functools.partial(training.fast_forward, own.updates, call=program.call)
+
+                def run(observers: Any) -> Any:
+                    returned = training.fast_forward(own.updates, observers, call=program.call)
+                    saving.set(self._calls, "is_off", True)  # exports are held to a real answer
+                    return returned
+
                 train = functools.partial(trained.train, setup, own, len(found.trainings), run)
                 result = setup.attempt(train)
             if isinstance(result, Raised):

@@ -26,6 +26,8 @@ def undefined_names(
     bound = set(vars(program.chain.main))
     for _, line, tree in trees:  # a later cell may bind what the function of an earlier one uses
         bound |= set() if line else set(Checker(tree).deadScopes[-1])
+    # The cell that was stopped may bind any of its words for the cells after it.
+    words = {word for _, line, text in parts if line for word in re.findall(r"\w+", str(text))}
     found = []
     for file, line, tree in trees:
         lines = set(_lines_to_come(tree, line))
@@ -34,7 +36,7 @@ def undefined_names(
                 message.message_args[0],
                 sandbox.frames([FrameSummary(file, message.lineno, "<module>")])[-1],
             )
-            for message in Checker(tree, builtins=bound).messages
+            for message in Checker(tree, builtins=bound if line else bound | words).messages
             if type(message) is UndefinedName and message.lineno in lines
         ]
     return found

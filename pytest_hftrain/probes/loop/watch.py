@@ -23,6 +23,7 @@ from pytest_hftrain.probes.loop.pacing import Pacing
 from pytest_hftrain.probes.loop.rates import Course, RateWatch
 from pytest_hftrain.probes.loop.replay import Replay
 from pytest_hftrain.rehearsal.watch_state import Change, changes, state_of
+from pytest_hftrain.sandbox.isolation import side_effects
 from pytest_hftrain.sandbox.isolation.side_effects import Halted
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.target.loop.body import is_within
@@ -165,7 +166,7 @@ class LoopWatch(Listener):
         if trains and not one_pass.taken:
             self._end_pass()
         try:
-            batch = self._pacing.next_batch(one_pass)
+            batch = side_effects.allowed(self._pacing.next_batch, one_pass)  # such as ffmpeg
         except StopIteration:
             if not one_pass.is_inner:
                 self._latest, self._is_waiting, self._unclaimed = (None, None), False, []

@@ -116,7 +116,7 @@ class LoopTraining(Training):
             _batch_size(loop.train_loader) or 1,
             max(float(g.get("initial_lr", g.get("lr")) or 0) for g in self.optimizer.param_groups),
             getattr(loop.train_loader, "num_workers", 0),
-            not (self.devices and is_for_a_gpu),
+            not is_for_a_gpu,
             bool(getattr(loop.model, "is_gradient_checkpointing", False)),
         )
 
