@@ -116,7 +116,7 @@ def test_no_second_copy_of_the_weights_is_run(machine, factory):
     places = set()
 
     def note(module, args, output):
-        if type(module).__name__ == "LlamaAttention":
+        if type(module).__name__ in ("LlamaAttention", "LlamaSdpaAttention"):
             weight = module.q_proj.weight
             places.add((module.layer_idx, weight.device, weight.data_ptr()))
 

@@ -134,6 +134,8 @@ def test_what_saves_memory_on_a_gpu_is_forecast(saver, monkeypatch):
         found = finding(None, MEMORY, target="test_forecast:supervised", memory="80GiB")
         return found.measured["breakdown"]["train"]["activations"]
 
+    if saver == "activation_offloading":
+        pytest.importorskip("trl")
     plain = passing()
     monkeypatch.setenv("FIX", json.dumps({saver: True}))
     assert passing() < 0.85 * plain

@@ -79,9 +79,9 @@ def test_a_death_in_training_costs_one_finding_and_the_rest_go_on(project):
     project.write(
         "job.py",
         """
-        import os, kit, transformers
+        import ctypes, kit, transformers
         class Dies(transformers.TrainerCallback):
-            def on_step_end(self, *args, **kwargs): os._exit(3)
+            def on_step_end(self, *args, **kwargs): ctypes.CDLL(None)._exit(3)
         def make(): return kit.classifier(callbacks=[Dies()])
         """,
     )

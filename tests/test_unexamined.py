@@ -7,6 +7,7 @@ from pathlib import Path
 
 import kit
 import pytest
+import test_sharding
 import torch
 import transformers as tf
 from harness import FAULTY, finding, running
@@ -15,6 +16,7 @@ from setups import tasks
 import pytest_hftrain
 from pytest_hftrain.core.finding import CannotJudge
 from pytest_hftrain.engine.catalog import REQUESTS, STAGES
+from pytest_hftrain.probes.sharding import sharded_run
 from pytest_hftrain.rehearsal import rehearsal
 from pytest_hftrain.setup.under_test import Setup
 from pytest_hftrain.util.batches import cropped
@@ -46,11 +48,15 @@ FOR_FAULTS = {
     "metric_inputs.what_metrics_expected": "metric_given_logits",
     "resuming.repeated": "counter_in_a_closure",
     "empty_targets.identical_pairs": "half_of_the_pairs_alike",
+    "padding.scored_by_the_loss": "joined_pairs_are_rewarded_the_wrong_way_round",
     "values.not_finite": "tuned_threshold_on_logits",
     "values.processor_settings": "pixels_divided_twice",
 }
 FOR_RANKS = {"rank_launch.own_epoch", "rank_launch.reference"}
 FOR_A_GPU = {"allocation.growth", "headroom.fits", "precision.comparison", "precision.steps"}
+FOR_SHARDING = {"sharded_run.contradiction", "sharded_run.first_rank", "sharded_run.real_ranks"}
+# It only adds a line of evidence to the forecast.
+OPTIONAL = {"step_time._seconds"}
 STARTS_PROCESSES = {"rank_launch.launch", "forecast.forecast"}
 # For these, what the model raises is the fact. One check reports it, and blocks the others.
 REPORTED_BY = dict.fromkeys(["trace.trace", "rehearsal.rehearse"], "loss_has_grad_fn")
@@ -135,7 +141,7 @@ def adapter_with_accumulation():
 @pytest.mark.slow
 def test_the_probes_of_sound_setups(monkeypatch):
     sabotage, checks = Sabotage(monkeypatch), [n for n, c in REQUESTS.items() if not c.is_review]
-    probes = DECLARED - FOR_FAULTS.keys() - FOR_RANKS - FOR_A_GPU
+    probes = DECLARED - FOR_FAULTS.keys() - FOR_RANKS - FOR_A_GPU - FOR_SHARDING - OPTIONAL
     for setup in (tasks.sequence_classification, adapter_with_accumulation):
         assert sabotage.wrong_passes(setup, checks, probes, ranks=2, memory="1GiB") == []
     assert probes <= sabotage.victims
@@ -147,7 +153,7 @@ def test_a_probe_that_a_fault_needs(probe, setup, monkeypatch):
     for library in case.needs:
         pytest.importorskip(*library.split(">="))
     sabotage = Sabotage(monkeypatch)
-    checks = [*case.checks, *STAGES["data"], *STAGES["meaning"]]
+    checks = [*case.checks, *STAGES["data"], *STAGES["meaning"], "padding_masked"]
     assert sabotage.wrong_passes(case.factory, checks, {probe}, **case.settings) == []
     assert sabotage.victims == {probe}
 
@@ -164,6 +170,21 @@ def test_the_probes_of_ranks(monkeypatch):
     settings = dict(target="on_ranks:sound", ranks=2)
     assert sabotage.wrong_passes(None, STAGES["ranks"], FOR_RANKS, **settings) == []
     assert sabotage.victims == FOR_RANKS
+
+
+@pytest.mark.slow
+def test_the_probes_of_sharding(monkeypatch, tmp_path):
+    pytest.importorskip("deepspeed")
+    program = test_sharding.PROGRAM.format(
+        before="", arguments=test_sharding.zero(2), after=test_sharding.SAVE
+    )
+    (tmp_path / "train.py").write_text(program)
+    settings = dict(target="torchrun --nproc 2 train.py", cwd=str(tmp_path), ranks=2)
+    sabotage = Sabotage(monkeypatch, left_out=())
+    assert sabotage.wrong_passes(None, STAGES["sharding"], FOR_SHARDING, **settings) == []
+    monkeypatch.setattr(sharded_run, "lacks_deepspeed", lambda _: True)
+    assert sabotage.wrong_passes(None, STAGES["sharding"], FOR_SHARDING, **settings) == []
+    assert sabotage.victims == FOR_SHARDING
 
 
 def test_a_slip_of_ours_inside_the_users_run_is_an_error(monkeypatch):

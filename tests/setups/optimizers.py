@@ -160,3 +160,12 @@ def function_returns_the_rate():
             optimizer, lambda n: 1e-4 * (1 - n / STEPS)
         )
     )
+
+
+@fault("weights_update", r"ZeroDivisionError")
+def callback_raises_after_the_first_step():
+    class Averages(tf.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            return 1 / len(state.log_history)
+
+    return kit.classifier(callbacks=[Averages()])

@@ -19,9 +19,9 @@ def optimizer_covers_params(setup: Setup) -> Finding:
     + model = get_peft_model(model, config); optimizer = AdamW(model.parameters())
     """
     run = rehearsal.rehearse(setup)
-    if not run.steps:
-        run.require_reached("its first update")
     seen = run.weights
+    if not seen.held and not seen.foreign:
+        run.require_reached("the end of its first step")
     # What changes without being held has a second optimizer, or is updated in the backward pass.
     left_out = [
         name

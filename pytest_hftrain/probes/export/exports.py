@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 
+from pytest_hftrain.compat import huggingface
 from pytest_hftrain.core.finding import Frame, Raised
 from pytest_hftrain.probes.checkpoint import reloading
 from pytest_hftrain.probes.export import trained, weights
@@ -230,7 +231,8 @@ def _load_adapter(export: Export, likely: Trained) -> Any:
     options = {k: v for k, v in load.options.items() if not re.search("device_map|adapter|^pre", k)}
     base = load.kind.from_pretrained(export.base, **options)
     if (size := likely.config.get("vocab_size")) != load.vocabulary and size:
-        base.resize_token_embeddings(size, mean_resizing=False)  # as AutoPeftModel does
+        plainly = {"mean_resizing": False} if huggingface.release() >= (4, 46) else {}
+        base.resize_token_embeddings(size, **plainly)  # as AutoPeftModel does
     return PeftModel.from_pretrained(base, str(export.path))
 
 

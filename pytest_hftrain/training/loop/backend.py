@@ -160,8 +160,9 @@ class LoopTraining(Training):
         """Take these for the evaluation sets, as far as their rows are like those of training."""
         for loader in loaders if self._loop.start.is_fed else ():
             with contextlib.suppress(Exception):  # as for test rows without labels
-                self.columns.named(self.columns.stepper.first_batch_of(loader))
-                self._eval_loaders.setdefault(id(loader.dataset), loader)
+                batch = self.columns.named(self.columns.stepper.first_batch_of(loader))
+                if isinstance(batch, Prompts) or batch.keys() - {"labels"}:
+                    self._eval_loaders.setdefault(id(loader.dataset), loader)
         sets = [loader.dataset for loader in self._eval_loaders.values()]
         several = {str(number): data for number, data in enumerate(sets, 1)}
         self.eval_data = several if len(sets) > 1 else next(iter(sets), None)
