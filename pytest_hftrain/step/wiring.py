@@ -152,7 +152,8 @@ def _counts_up(index: torch.Tensor) -> bool:
 def _feeding(index: torch.Tensor, batch: Columns) -> str | None:
     if sides.is_given(index, batch):
         return sides.TOKENS
-    names = sorted(batch, key=lambda name: ("label" in name, "mask" in name))
+    names = [name for name in batch if name != sides.TOKENS]
+    names.sort(key=lambda name: ("label" in name, "mask" in name))
     for name in names:
         if _same_storage(index, batch[name]):
             return name

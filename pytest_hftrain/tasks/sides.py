@@ -17,8 +17,10 @@ def with_pairs(columns: Columns) -> dict[str, torch.Tensor]:
     """Return the columns, and with them every chosen sequence and then every rejected one."""
     holds_prompt = "chosen_labels" in columns and "rejected_labels" in columns
     texts = _SIDES if holds_prompt else ("prompt", *_SIDES)
-    pieces = [[columns.get(f"{t}_{n}") for n in ("input_ids", "attention_mask")] for t in texts]
-    if any(i is None or m is None or i.ndim != 2 or i.shape != m.shape for i, m in pieces):
+    pairs = [[columns.get(f"{t}_{n}") for n in ("input_ids", "attention_mask")] for t in texts]
+    if any(i is None or m is None or i.ndim != 2 or i.shape != m.shape for i, m in pairs):
+        return dict(columns)
+    if len({len(columns[f"{text}_input_ids"]) for text in texts}) > 1:  # several rejected for one
         return dict(columns)
 
     def rows_of(text: str, name: str = "input_ids") -> list[torch.Tensor]:

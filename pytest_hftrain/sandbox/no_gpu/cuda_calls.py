@@ -20,7 +20,7 @@ from pytest_hftrain.util.user_sources import Sources
 _GPU = re.compile(r"cuda|\bmps\b")
 _GUARD = re.compile(
     r"\s*assert torch\.cuda\.is_available\(\)"
-    r"|( *)if not torch\.cuda\.is_available\(\):( *|(.*\n\1 +)+?)(raise\b|(sys\.)?exit\()"
+    r"|( *)if not torch\.cuda\.is_available\(\):( *|(.*\n\1 +(?! ))+?)(raise\b|(sys\.)?exit\()"
 )
 """A line that only ends the program where there is no GPU."""
 _NAME, _BYTES = "a stand-in for a GPU", 80 * 2**30
