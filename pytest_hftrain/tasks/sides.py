@@ -4,6 +4,9 @@ TRL's CPO and ORPO collate so, as does the DPO of older releases. The trainer jo
 its loss, so the joined columns can be read, and changing them would change nothing.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -15,30 +18,31 @@ _SIDES = ("chosen", "rejected")
 
 def with_pairs(columns: Columns) -> dict[str, torch.Tensor]:
     """Return the columns, and with them every chosen sequence and then every rejected one."""
-    holds_prompt = "chosen_labels" in columns and "rejected_labels" in columns
+
+    def each(name: str, texts: Sequence[str] = _SIDES) -> list[Any]:
+        return [columns.get(f"{text}_{name}") for text in texts]
+
+    def rows(name: str, texts: Sequence[str] = _SIDES) -> list[torch.Tensor]:
+        pieces = zip(each(name, texts), each("attention_mask", texts), strict=True)
+        return [row[real != 0] for both in pieces for row, real in zip(*both, strict=True)]
+
+    holds_prompt = all(labels is not None for labels in each("labels"))
     texts = _SIDES if holds_prompt else ("prompt", *_SIDES)
-    pairs = [[columns.get(f"{t}_{n}") for n in ("input_ids", "attention_mask")] for t in texts]
-    if any(i is None or m is None or i.ndim != 2 or i.shape != m.shape for i, m in pairs):
+    names = ("input_ids", "attention_mask", "labels")[: 3 if holds_prompt else 2]
+    shapes = [{getattr(each(name, [text])[0], "shape", ()) for name in names} for text in texts]
+    is_regular = all(len(own) == 1 and len(min(own)) == 2 for own in shapes)
+    if not is_regular or len({min(own)[0] for own in shapes}) > 1:
         return dict(columns)
-    if len({len(columns[f"{text}_input_ids"]) for text in texts}) > 1:  # several rejected for one
-        return dict(columns)
-
-    def rows_of(text: str, name: str = "input_ids") -> list[torch.Tensor]:
-        masks = columns[f"{text}_attention_mask"].bool()
-        return [row[real] for row, real in zip(columns[f"{text}_{name}"], masks, strict=True)]
-
-    ids = [row for side in _SIDES for row in rows_of(side)]
-    if not holds_prompt:
-        prompts = rows_of("prompt") * 2
+    ids = rows("input_ids")
+    if holds_prompt:
+        answers = [labels != IGNORE for labels in rows("labels")]
+    else:
+        prompts = rows("input_ids", ["prompt"]) * 2
         ids = [torch.cat(both) for both in zip(prompts, ids, strict=True)]
         starts = map(len, prompts)
         answers = [row.new_ones(len(row)).cumsum(0) > n for row, n in zip(ids, starts, strict=True)]
-    elif all(columns[f"{s}_labels"].shape == columns[f"{s}_input_ids"].shape for s in _SIDES):
-        answers = [row != IGNORE for side in _SIDES for row in rows_of(side, "labels")]
-    else:
-        return dict(columns)
     joined = {TOKENS: ids, MASK: list(map(torch.ones_like, ids)), ANSWERS: answers}
-    return {**columns, **{n: pad_sequence(rows, True).long() for n, rows in joined.items()}}
+    return {**columns, **{n: pad_sequence(one, True).long() for n, one in joined.items()}}
 
 
 def is_given(index: torch.Tensor, columns: Columns) -> bool:
