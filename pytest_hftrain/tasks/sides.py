@@ -29,7 +29,9 @@ def with_pairs(columns: Columns) -> dict[str, torch.Tensor]:
     holds_prompt = all(labels is not None for labels in each("labels"))
     texts = _SIDES if holds_prompt else ("prompt", *_SIDES)
     names = ("input_ids", "attention_mask", "labels")[: 3 if holds_prompt else 2]
-    shapes = [{getattr(each(name, [text])[0], "shape", ()) for name in names} for text in texts]
+    shapes: list[set[Any]] = [
+        {getattr(each(name, [text])[0], "shape", ()) for name in names} for text in texts
+    ]
     is_regular = all(len(own) == 1 and len(min(own)) == 2 for own in shapes)
     if not is_regular or len({min(own)[0] for own in shapes}) > 1:
         return dict(columns)
