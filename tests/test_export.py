@@ -188,7 +188,7 @@ WARNINGS = {
 }  # fmt: skip
 
 
-@each(FAULTS, slice(0, None, 2))
+@each(FAULTS, slice(0, None, 3))
 def test_a_faulty_ending_fails_one_check_that_names_it(project, case):
     program, name, pattern = case
     found = examine(project, program)

@@ -117,7 +117,6 @@ def test_a_sharded_job_gets_its_memory_its_time_and_layouts_that_fit(job):
     assert re.search("1,000 steps would take .* minutes on 8 x H100", time.headline)
 
 
-@slow
 def test_offloading_moves_the_state_to_the_host(job):
     config = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
     given = job(deepspeed={"zero_optimization": config, "bf16": {"enabled": True}})

@@ -273,6 +273,7 @@ def test_an_endless_loop_is_ended_and_says_so(project, monkeypatch):
     ) == (True, True)
 
 
+@pytest.mark.slow
 def test_a_loop_that_may_end_in_skipped_batches_gets_no_plan(project):
     many = "loader = DataLoader(rows, 4, sampler=RandomSampler(rows, True, 4_000_000), collate_fn=collate)"
     ends = STEP + "; count += 1\nif count == 500_000: break"

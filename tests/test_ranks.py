@@ -33,7 +33,6 @@ def test_a_sound_setup_passes_all(project):
     assert list(project.path.iterdir()) == []
 
 
-@pytest.mark.slow
 def test_an_unused_layer_is_named():
     assert_found(
         on_two("with_a_spare_layer"),
@@ -41,7 +40,6 @@ def test_an_unused_layer_is_named():
     )
 
 
-@pytest.mark.slow
 def test_a_trainer_written_for_one_process():
     assert_found(
         on_two("written_for_one_process"),
@@ -57,7 +55,6 @@ def test_a_loss_that_bypasses_the_wrapper():
     )
 
 
-@pytest.mark.slow
 def test_sharding_and_scaling_by_hand():
     assert_found(
         on_two("sharded_and_scaled_by_hand"),
