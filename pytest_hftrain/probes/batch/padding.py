@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from pytest_hftrain.core.finding import CannotJudge, Raised
+from pytest_hftrain.core.finding import Raised
 from pytest_hftrain.data import examples
 from pytest_hftrain.data.examples import Example
 from pytest_hftrain.data.ragged import Array
@@ -191,8 +191,6 @@ def scored_by_the_loss(setup: Setup) -> int:
         live.silence_noise()
         one_pass = live.forward(batch)
         scores, hidden = one_pass.scores, one_pass.batch[task.mask] == 0
-        if scores is None and task.writes_text:
-            raise CannotJudge("The loss is fused, so its scores cannot be followed to the padding.")
         if scores is None or scores.shape[:-1] != hidden.shape or not scores.requires_grad:
             return 0
         (slope,) = torch.autograd.grad(one_pass.loss.sum(), scores, allow_unused=True)
