@@ -127,3 +127,13 @@ def test_nothing_heavy_is_imported_before_a_check_runs(flags, tmp_path):
     if not flags:
         assert "hftrain:" not in done.stdout
         assert "pytest_hftrain.core" not in modules
+
+
+def test_pytest_does_not_compile_the_checks_again(tmp_path):
+    (tmp_path / "conftest.py").write_text(
+        "import sys\n"
+        "def pytest_collection():\n"
+        "    print(type(sys.modules['pytest_hftrain.engine.catalog'].__loader__))"
+    )
+    run = [sys.executable, "-m", "pytest", "--hftrain=job:make", "--collect-only"]
+    assert "SourceFileLoader" in subprocess.check_output(run, cwd=tmp_path, text=True)

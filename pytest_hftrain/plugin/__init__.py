@@ -1,6 +1,9 @@
 """The pytest entry point. Until a flag or a setting names a setup, it only declares options."""
 
 import re
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 import pytest
@@ -80,9 +83,20 @@ def pytest_configure(config: pytest.Config) -> None:
     if pyprojects or any(
         value for name, value in vars(config.option).items() if name.startswith("hftrain")
     ):
+        sys.meta_path.insert(0, finder := _OwnModules())
+        config.add_cleanup(lambda: sys.meta_path.remove(finder))
         from pytest_hftrain.plugin.activation import activate
 
         activate(config, pyprojects)
+
+
+class _OwnModules:
+    """Finds this package's modules before pytest does, which would compile them all again."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, path) if name.startswith("pytest_hftrain.") else None
 
 
 def _mentions_us(pyproject: Path) -> bool:
