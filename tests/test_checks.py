@@ -61,6 +61,15 @@ def test_rows_that_are_mixed_at_random_are_not_said_to_be_preserved():
     assert "at random" in found.message
 
 
+def test_scores_that_do_not_line_up_with_the_mask_leave_the_padding_unexamined():
+    setup = functools.partial(
+        setups.preferences.loss_applies_the_head_itself, shows=lambda states: dict(logits=states)
+    )
+    found = finding(setup, "padding_masked")
+    assert found.is_gap
+    assert "do not line up" in found.message
+
+
 def test_every_check_is_seen_to_pass_and_to_fail():
     """Those that need a GPU, a flag, a file or a program are in modules of their own."""
     elsewhere = ("gpu", "export", "loop", "sharding")

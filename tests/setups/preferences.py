@@ -47,7 +47,7 @@ def length_limit_drops_rows():
     return supervised(max_length=14)
 
 
-@sound(*TRAINS, "rows_have_targets", "ids_below_vocab", needs=TRL)
+@sound(*TRAINS, "rows_have_targets", "ids_below_vocab", "padding_masked", needs=TRL)
 def direct_preferences(rows=None, **settings):
     return build("DPO", rows or pairs(), **settings)
 
@@ -121,6 +121,34 @@ def loss_joins_each_prompt_with_its_answers(sign=1):
 @fault("loss_rewards_targets", r"points away from the targets")
 def joined_pairs_are_rewarded_the_wrong_way_round():
     return loss_joins_each_prompt_with_its_answers(sign=-1)
+
+
+@sound("padding_masked")
+def loss_applies_the_head_itself(counted=lambda mask: mask, shows=lambda states: {}):
+    """As a fused loss does, it takes the last states and never has the model score them."""
+
+    def collate(rows):
+        texts = [row["prompt"] + row[side] for side in ("chosen", "rejected") for row in rows]
+        return dict(kit.tokenizer()(texts, padding=True, return_tensors="pt"))
+
+    class Fused(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.writer = kit.model("llama", "CausalLM")
+
+        def forward(self, input_ids, attention_mask):
+            states = self.writer.model(input_ids, attention_mask).last_hidden_state[:, :-1]
+            scores = self.writer.lm_head(states).log_softmax(-1).gather(2, input_ids[:, 1:, None])
+            chosen, rejected = (scores[..., 0] * counted(attention_mask)[:, 1:]).sum(1).chunk(2)
+            loss = -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean()
+            return dict(loss=loss) | shows(states)
+
+    return kit.trainer(Fused(), pairs(), collate, remove_unused_columns=False)
+
+
+@fault("padding_masked", r"The loss counts padding")
+def fused_loss_scores_the_padding():
+    return loss_applies_the_head_itself(torch.ones_like)
 
 
 @sound(*TRAINS, "rows_have_targets", "overfits_one_batch", needs=TRL)

@@ -1,14 +1,17 @@
 """Finds the padding in batches, and whether it is attended or supervised."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
-from pytest_hftrain.core.finding import Raised
+from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.data import examples
 from pytest_hftrain.data.examples import Example
 from pytest_hftrain.data.ragged import Array
@@ -189,12 +192,36 @@ def scored_by_the_loss(setup: Setup) -> int:
 
     def run(live: LiveStep) -> int:
         live.silence_noise()
-        one_pass = live.forward(batch)
-        scores, hidden = one_pass.scores, one_pass.batch[task.mask] == 0
-        if scores is None or scores.shape[:-1] != hidden.shape or not scores.requires_grad:
-            return 0
+        with _states_before_heads(live.model) as states:
+            one_pass = live.forward(batch)
+        # A loss that is fused with the head shows no scores, but each comes from one state.
+        scores = states[0] if one_pass.scores is None and states else one_pass.scores
+        hidden = one_pass.batch[task.mask] == 0
+        if scores is None or scores.ndim != hidden.ndim + 1 or not scores.requires_grad:
+            return 0  # nothing is scored place by place
+        if scores.shape[:-1] != hidden.shape:
+            raise CannotJudge(
+                f"The loss reads no labels, and its scores do not line up with {task.mask}."
+            )
         (slope,) = torch.autograd.grad(one_pass.loss.sum(), scores, allow_unused=True)
         inside = hidden[:, :-1] & hidden[:, 1:]  # the place before a text scores its first token
         return 0 if slope is None else int((slope[:, :-1].abs().amax(-1) > 0)[inside].sum())
 
     return inside_training(setup, batch, run)
+
+
+@contextlib.contextmanager
+def _states_before_heads(model: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Yield a list of the trained states that the block's language models hand to their heads."""
+    states: list[torch.Tensor] = []
+
+    def note(_: object, args: object, output: object) -> None:
+        found = getattr(output, "last_hidden_state", None)
+        if found is not None and found.requires_grad:
+            states.append(found)
+
+    with contextlib.ExitStack() as hooks:
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel) and part.get_output_embeddings() is not None:
+                hooks.enter_context(part.base_model.register_forward_hook(note))
+        yield states
