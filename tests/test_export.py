@@ -88,6 +88,11 @@ SOUND = {
         "merged.bfloat16().save_pretrained('merged'); tokenizer.save_pretrained('merged'); ask(merged)",
         EXPORTS, INFERENCE,
     ),
+    "reloads an adapter that has a copy of a new head": (
+        CLASSIFIER + "model = peft.get_peft_model(load(), peft.LoraConfig(task_type='SEQ_CLS')); trainer = build(model, save_strategy='no'); trainer.train()\n"
+        "trainer.save_model('adapter'); peft.PeftModel.from_pretrained(load(), 'adapter')(**inputs)",
+        EXPORTS, INFERENCE,
+    ),
     "keeps the base beside the model": (SAVED + "load().save_pretrained('base')", EXPORTS),
     "renames its classes": (TRAINED + "model.config.id2label = dict(enumerate('abc')); trainer.save_model('final')", EXPORTS),
     "prunes": (TRAINED + "from torch.nn.utils import prune\nprune.remove(prune.l1_unstructured(model.classifier, 'weight', 0.3), 'weight'); trainer.save_model('final')", EXPORTS),
@@ -153,6 +158,7 @@ FAULTS = {
     "the adapter is merged twice": (ADAPTER + "merged = peft.PeftModel.from_pretrained(model.merge_and_unload(), 'adapter').merge_and_unload()\n" + MERGED, EXPORTS, "applied twice"),
     "the adapter is merged into another base": (ADAPTER + "other = load(); [p.data.mul_(1 + 0.04 * torch.randn_like(p)) for p in other.parameters()]\nmerged = peft.PeftModel.from_pretrained(other, 'adapter').merge_and_unload()\n" + MERGED, EXPORTS, "another base"),
     "the weights have a wrapper's names": (TRAINED + "model.save_pretrained('final', state_dict={f'net.{k}': v for k, v in model.state_dict().items()})", EXPORTS, "newly initialized.*other names"),
+    "a part is saved with its adapter": (CLASSIFIER + "model = load(); model.bert = peft.get_peft_model(model.bert, peft.LoraConfig()); trainer = build(model, save_strategy='no'); trainer.train(); trainer.save_model('final')", EXPORTS, "a part of the model is wrapped by PEFT"),
     "another tokenizer is saved": (SAVED + "other = kit.tokenizer(); other.add_tokens(['the lamp', 'is']); other.backend_tokenizer.pre_tokenizer = None; other.save_pretrained('final')", EXPORTS, "tokenizer.*other ids"),
     "another template is saved": (CHAT + "kit.tokenizer(chat_template='{{ messages[0].content }}').save_pretrained('final')", EXPORTS, "another chat template"),
     "no tokenizer is pushed": (TRAINED + "model.push_to_hub('us/moods')", EXPORTS, "tokenizer is not saved.*pushed us/moods"),

@@ -221,3 +221,11 @@ def test_a_green_run_says_what_it_has_proved_and_prints_no_idle_skips(example):
     )
     for asking in (["-m", "capacity"], ["-k", "_budget"]):
         assert example.run(arguments[0], *asking).parseoutcomes()["skipped"] == 2
+
+
+def test_a_run_without_evaluation_rows_claims_nothing_of_the_splits(project):
+    project.write("pyproject.toml", "[tool.hftrain]\nin_process = true")
+    result, setups = project.check("--hftrain=kit:classifier", "-m", "data")
+    assert setups["kit:classifier"]["splits_disjoint"]["outcome"] == "passed"
+    result.stdout.fnmatch_lines(["  proved    the labels fit the model*"])
+    result.stdout.no_fnmatch_line("*share no row*")

@@ -206,6 +206,25 @@ def test_a_batch_that_there_is_no_time_to_learn_is_a_gap():
     assert "Time ran out" in found.headline
 
 
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_an_evaluators_texts_are_compared_only_with_stored_rows(is_stored):
+    class PairEvaluator:
+        def __init__(self):
+            self.questions, self.answers = ["how ?", "which ?"], ["fine", "the lamp"]
+
+        def __call__(self, model):
+            return {}
+
+    def make():
+        rows = kit.encoded_reviews()
+        trainer = kit.classifier(rows if is_stored else tuple(rows))
+        trainer.evaluator = PairEvaluator()
+        return trainer
+
+    found = finding(make, "splits_disjoint")
+    assert (found.outcome == "passed", found.is_gap) == (is_stored, not is_stored), found.message
+
+
 def test_an_error_in_the_loss_is_not_taken_for_missing_targets():
     def broken():
         kind = kit.with_loss(
