@@ -93,8 +93,8 @@ def faults(setup: Setup, found: timeline.Timeline, export: exports.Export) -> It
         )
     elif (other := match.foreign + match.rebased) and _was_loaded_anew(export) and not is_a_part:
         yield fault(
-            f"The saved model, {name}, has another base than training had:"
-            f" {counted(len(other), 'frozen weight')} differ.",
+            f"The saved model, {name}, has another base than training had: it differs in"
+            f" {counted(len(other), 'frozen weight')}.",
             "load the adapter onto the base that it was trained on; save with it any weights that"
             " were added or changed before training, as with modules_to_save",
             mild=not found.is_program or (export.is_adapter and bool(others)),
