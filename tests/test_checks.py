@@ -126,6 +126,7 @@ COMPARISONS = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [case for case in FAULTY + SOUND if set(case.checks) & set(COMPARISONS)],

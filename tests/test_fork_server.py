@@ -85,6 +85,7 @@ def test_forked_workers_are_isolated_and_a_program_that_needs_its_own_imports_ge
     ]
 
 
+@pytest.mark.slow
 def test_a_forked_worker_gives_the_verdicts_of_a_fresh_one(example):
     _, together = example.check("-m", "hftrain")
     name = next(iter(together))

@@ -105,6 +105,7 @@ def test_a_deselected_blocker_is_printed_and_fails_the_run(job):
     assert outcomes == {"labels_in_range": "failed", "overfits_one_batch": "blocked"}
 
 
+@pytest.mark.slow
 def test_exit_first_and_last_failed(job):
     job.write("test_own.py", "def test_own(): assert 0\ndef test_fine(): pass")
     flags = ["--hftrain=job:broken"]
@@ -240,6 +241,7 @@ def test_a_marker_that_names_no_setup_is_an_error(job):
     result.stdout.fnmatch_lines(["*unknown setup, 'stf'. Did you mean 'sft'?"])
 
 
+@pytest.mark.slow
 def test_xdist_builds_each_setup_once_and_the_report_is_whole(project, tmp_path):
     pytest.importorskip("xdist")
     builds = tmp_path / "builds"

@@ -24,7 +24,10 @@ FAMILIES = {
     "phi3": "<|end|>",
     "qwen3": "<|im_end|>",
 }
-each_family = pytest.mark.parametrize("family", FAMILIES)
+QUICK = ("gemma3", "llama3_1", "qwen3")
+each_family = pytest.mark.parametrize(
+    "family", [pytest.param(one, marks=[pytest.mark.slow] * (one not in QUICK)) for one in FAMILIES]
+)
 
 
 def tokenizer(family):
