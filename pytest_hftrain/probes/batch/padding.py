@@ -9,7 +9,6 @@ from typing import Literal
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
 
 from pytest_hftrain.core.finding import CannotJudge, Raised
 from pytest_hftrain.data import examples
@@ -222,6 +221,8 @@ def _states_before_heads(model: torch.nn.Module) -> Iterator[list[torch.Tensor]]
 
     with contextlib.ExitStack() as hooks:
         for part in model.modules():
-            if isinstance(part, PreTrainedModel) and part.get_output_embeddings() is not None:
-                hooks.enter_context(part.base_model.register_forward_hook(note))
+            head = getattr(part, "get_output_embeddings", lambda: None)()
+            body = getattr(part, "base_model", None)
+            if head is not None and isinstance(body, torch.nn.Module):
+                hooks.enter_context(body.register_forward_hook(note))
         yield states
